@@ -1,0 +1,1 @@
+"""Ways to read and rewrite Relax and TIR that the passes share."""

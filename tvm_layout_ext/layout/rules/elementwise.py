@@ -1,0 +1,69 @@
+"""Operators that treat all axes alike."""
+
+from tvm import relax
+
+from ...ir.tensor import int64, tensor, tensors
+from ..signature import Decline, Layouts, Signature, axes_of, position, rule
+
+
+@rule("""
+    abs acos acosh asin asinh astype atan atanh bitwise_not ceil clip cos cosh erf exp floor
+    isfinite isinf isnan log logical_not negative round rsqrt sigmoid sign sin sinh sqrt square
+    tan tanh trunc nn.gelu nn.gelu_tanh nn.leakyrelu nn.relu nn.selu nn.silu nn.softplus
+    nn.dropout full_like ones_like zeros_like wrap_param hint_on_device to_vdevice bucketize
+    ccl.allreduce ccl.broadcast_from_worker0
+""")
+def unary(call: relax.Call) -> Signature:
+    axes = axes_of(call.args[0])
+    return Signature([axes], [axes] * len(tensors([call])))
+
+
+@rule("""
+    add atan2 bitwise_and bitwise_or bitwise_xor divide equal floor_divide floor_mod greater
+    greater_equal left_shift less less_equal log_add_exp logical_and logical_or logical_xor
+    maximum minimum mod multiply not_equal power right_shift subtract where
+""")
+def broadcasting(call: relax.Call) -> Signature:
+    operands = [range(-ty.ndim, 0) for arg in call.args if hasattr(ty := arg.ty, "ndim")]
+    if not operands:
+        raise Decline("it has no tensor operand")
+    return Signature(operands, [range(-call.ty.ndim, 0)], broadcasts=True)
+
+
+@rule("ewise_fma")
+def fused_multiply_add(call: relax.Call) -> Signature:
+    return Signature([axes_of(call)] * 3, [axes_of(call)])
+
+
+def result_shape(call: relax.Call, index: int) -> dict:
+    """The rewrite of an argument that gives the result's shape."""
+    result = tensor(call)
+    if not result.has_shape:
+        raise Decline("the shape of its result is unknown")
+
+    def shape(layouts: Layouts, _: relax.Expr) -> relax.Expr:
+        return relax.ShapeExpr(list(map(int64, layouts.result.shape(result.shape))))
+
+    return {index: shape}
+
+
+@rule("broadcast_to")
+def broadcast_to(call: relax.Call) -> Signature:
+    data, result = range(-call.args[0].ty.ndim, 0), range(-call.ty.ndim, 0)
+    return Signature([data], [result], broadcasts=True, args=result_shape(call, 1))
+
+
+@rule("full ones zeros")
+def create(call: relax.Call) -> Signature:
+    return Signature([], [axes_of(call)], args=result_shape(call, 0))
+
+
+@rule("quantize dequantize nn.prelu")
+def per_axis(call: relax.Call) -> Signature:
+    axes = axes_of(call)
+    if not axes:
+        return Signature([axes], [axes])
+    axis = axes[call.attrs.axis]
+    is_uniform = all(t.is_static and t.elements == 1 for t in tensors(call.args[1:]))
+    whole = [] if is_uniform else [axis]
+    return Signature([axes], [axes], whole, attrs={"axis": position(axis)})

@@ -1,0 +1,1 @@
+"""Precision conversion: one table of policies, and the AutoCast pass that reads them."""
