@@ -1,5 +1,28 @@
-"""Layout and precision conversion for Apache TVM's Relax."""
+"""Layout and precision conversion for Apache TVM's Relax. Importing it improves TVM's passes."""
 
+from . import compat  # noqa: F401  (first, to check TVM's version)
+
+# isort: split
+from . import transform
+from .layout.requests import LayoutWarning
+from .layout.signature import Decline, Signature
+from .optimization import optimize
 from .plugin import install, layout_rule, status, stock, uninstall
+from .verification import verify
+
+__version__ = "0.1.0"
+__all__ = [
+    "Decline",
+    "LayoutWarning",
+    "Signature",
+    "install",
+    "layout_rule",
+    "optimize",
+    "status",
+    "stock",
+    "transform",
+    "uninstall",
+    "verify",
+]
 
 install()

@@ -1,0 +1,61 @@
+"""The plugin's passes. Each is an ordinary TVM pass."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import tvm
+
+from .cleanup.raise_ops import raise_ops
+from .cleanup.simplify_slices import simplify_slices
+from .ir.branches import guard_branches
+from .layout.requests import Requests, read_requests
+from .layout.rewriter import plan_layout
+from .precision.autocast import Keep, auto_cast, read_settings
+from .running import Inputs
+
+__all__ = ["AutoCast", "PlanLayout", "RaiseOps", "SimplifySlices"]
+
+
+def _as_pass(name: str, run: Callable[[tvm.IRModule], tvm.IRModule]) -> tvm.transform.Pass:
+    def apply(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
+        result = run(mod)
+        return mod if result.same_as(mod) else guard_branches(result)
+
+    return tvm.transform.module_pass(apply, opt_level=0, name=name)
+
+
+def RaiseOps() -> tvm.transform.Pass:
+    """Turn importers' opaque kernels back into operators, and `shape_of` into the known shape."""
+    return _as_pass("RaiseOps", raise_ops)
+
+
+def SimplifySlices() -> tvm.transform.Pass:
+    """Make slices with constant bounds static, and remove those that take all or nothing."""
+    return _as_pass("SimplifySlices", simplify_slices)
+
+
+def PlanLayout(desired_layouts: str | Requests) -> tvm.transform.Pass:
+    """Choose layouts for the whole graph so that the fewest bytes of activations are copied.
+
+    `desired_layouts` is ConvertLayout's dict, "channels_last", or a layout such as "NCHW16c".
+    """
+    requests = read_requests(desired_layouts)
+    return _as_pass("PlanLayout", lambda mod: plan_layout(raise_ops(mod), requests))
+
+
+def AutoCast(
+    dtype: str = "float16",
+    accumulate: str = "float32",
+    keep: Keep = (),
+    cast_inputs: Iterable[str] = (),
+    samples: Sequence[Inputs] | None = None,
+) -> tvm.transform.Pass:
+    """Run float32 operators in `dtype` as their `TMixedPrecisionPolicy` allows.
+
+    `keep` holds operator names, or is a predicate on the call; those stay float32. `cast_inputs`
+    names the parameters whose declared type becomes `dtype`. With `samples`, each a set of inputs,
+    operators whose values leave the range of `dtype` stay float32 too.
+    """
+    settings = read_settings(dtype, accumulate, keep)
+    names = {cast_inputs} if isinstance(cast_inputs, str) else set(cast_inputs)
+    inputs = () if samples is None else samples
+    return _as_pass("AutoCast", lambda mod: auto_cast(mod, settings, names, inputs))
