@@ -1,0 +1,27 @@
+"""Small ONNX models, written in ONNX's text format."""
+
+import numpy as np
+import onnx
+import onnxruntime
+
+
+def model(inputs, output, nodes, **arrays):
+    text = f'<ir_version: 9, opset_import: ["": 19]> net ({inputs}) => ({output}) {{ {nodes} }}'
+    result = onnx.parser.parse_model(text)
+    for name, array in arrays.items():
+        result.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(array), name))
+    return result
+
+
+def between_convolutions(nodes, inputs="", batch=1, **arrays):
+    """Conv gives `a`; `nodes` make `b` of it, for the second Conv."""
+    rng = np.random.default_rng(0)
+    weights = {name: rng.standard_normal((8, 8, 1, 1), "float32") for name in ("w1", "w2")}
+    nodes = f"a = Conv (x, w1) {nodes} y = Conv (b, w2)"
+    return model(f"float[{batch},8,6,7] x {inputs}", "float[?,?,?,?] y", nodes, **weights, **arrays)
+
+
+def run_in_onnxruntime(onnx_model, inputs):
+    session = onnxruntime.InferenceSession(onnx_model.SerializeToString())
+    names = [declared.name for declared in session.get_inputs()]
+    return session.run(None, dict(zip(names, inputs, strict=True)))
