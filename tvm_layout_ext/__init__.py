@@ -7,6 +7,7 @@ from . import transform
 from .layout.requests import LayoutWarning
 from .layout.signature import Decline, Signature
 from .optimization import optimize
+from .pipeline import compile, register_pipeline as _register_pipeline
 from .plugin import install, layout_rule, status, stock, uninstall
 from .verification import verify
 
@@ -15,6 +16,7 @@ __all__ = [
     "Decline",
     "LayoutWarning",
     "Signature",
+    "compile",
     "install",
     "layout_rule",
     "optimize",
@@ -26,3 +28,4 @@ __all__ = [
 ]
 
 install()
+_register_pipeline()

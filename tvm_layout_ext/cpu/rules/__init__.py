@@ -1,0 +1,1 @@
+"""One dlight ScheduleRule per file."""
