@@ -10,6 +10,8 @@ import tvm
 from tvm import tirx
 from tvm.ir import Expr, Var
 
+from ..compat import intrinsic_name
+from ..ir.kernel import find_all
 from ..ir.tensor import Extent, equals, int64
 
 Kind = tirx.ForKind
@@ -17,6 +19,11 @@ Body = Callable[..., tirx.Stmt]
 
 # Below this many operations, waking the other threads costs more than it saves.
 _LEAST_PARALLEL_WORK = 1 << 14
+# TVM vectorizes other intrinsics too, and then cannot lower some of them.
+_VECTOR_INTRINSICS = {
+    *("if_then_else", "reinterpret", "shift_left", "shift_right", "bitwise_and", "bitwise_or"),
+    *("fabs", "floor", "ceil", "trunc", "round", "nearbyint", "sqrt", "rsqrt", "log", "pow"),
+}
 _UNROLLED_TO_SPILLS = range(4, 65)
 
 
@@ -42,7 +49,12 @@ def loops(extents: Sequence[Extent], body: Body) -> tirx.Stmt:
 
 
 def vector(lanes: int, body: Body) -> tirx.Stmt:
-    return loop(lanes, body, Kind.VECTORIZED)
+    if lanes == 1:
+        return body(int64(0))
+    lane = Var("lane", "int64")
+    stmt = body(lane)
+    is_supported = _VECTOR_INTRINSICS.issuperset(map(intrinsic_name, find_all(tvm.ir.Call, stmt)))
+    return tirx.For(lane, int64(0), int64(lanes), Kind.VECTORIZED if is_supported else Kind.SERIAL, stmt)
 
 
 def unravel(index: Any, extents: Sequence[Extent]) -> list[Expr]:

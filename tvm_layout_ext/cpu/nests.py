@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import tirx
 from tvm.ir import Expr, Var
 
@@ -114,6 +115,28 @@ def _inline(items: list[Any], temporaries: set[Var]) -> list[Any]:
     return kept
 
 
+def _widen_operands(items: list[Any], temporaries: set[Var]) -> list[Any]:
+    """A product's narrow data is converted once, in a stage of its own, not at each use."""
+    result = []
+    for item in items:
+        if isinstance(item, Stage) and _rereads_operands(item):
+            cast = _split_reduction(item)[1].a  # type: ignore[index]
+            if isinstance(cast, tirx.Cast) and isinstance(cast.value, Load):
+                narrow = loaded_buffer(cast.value)
+                wide = tirx.decl_buffer(narrow.shape, cast.ty, "wide", layout=None)
+                axes = [Var("i", "int64") for _ in narrow.shape]
+                result.append(Stage(wide, axes, emit.load(narrow, axes).astype(cast.ty), {}))
+                temporaries.add(wide)
+
+                def widened(node: Any, cast: Any = cast, wide: Var = wide) -> Expr:
+                    return emit.load(wide, cast.value.indices) if node.same_as(cast) else node
+
+                value = tvm_ffi.structural_map(item.value, (tirx.Cast, widened))
+                item = dataclasses.replace(item, value=value)
+        result.append(item)
+    return result
+
+
 def _nest(output: Stage, reduced: Stage | None) -> Nest:
     axes = dict(zip(output.axes, output.shape, strict=True))
     if reduced is None:
@@ -159,7 +182,7 @@ def read_nests(func: tirx.PrimFunc) -> list[Nest | tirx.Stmt] | None:
             return None
 
     temporaries = set(func.body.block.alloc_buffers)
-    items = _inline(items, temporaries)
+    items = _inline(_widen_operands(items, temporaries), temporaries)
     nests: list[Nest | tirx.Stmt] = []
     fused: dict[int, Stage] = {}  # by the position of the epilogue
     for index, item in enumerate(items):

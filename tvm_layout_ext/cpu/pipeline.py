@@ -18,6 +18,7 @@ def schedule(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     passes = relax.transform
     rules = Convolution(), Matmul(), DepthwiseConvolution(), Reduction(), Fallback()
     steps = [
+        passes.DeadCodeElimination(),
         *generic.library_dispatch_passes(target),
         passes.LegalizeOps(lowerings(Machine.of(target))),
         passes.ConvertToDataflow(),

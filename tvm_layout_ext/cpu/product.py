@@ -143,14 +143,17 @@ class Product:
                 return emit.store(strip, [c], value)
 
             def add_row(row: int) -> tirx.Stmt:
-                factor = Var("factor", self.left.ty)
+                value = substitute(self.left, place(row) | known)
 
-                def add(c: Expr) -> tirx.Stmt:
-                    total = emit.load(sums[row], [c]) + factor * emit.load(strip, [c])
+                def add(factor: Var, c: Expr) -> tirx.Stmt:
+                    total = emit.load(sums[row], [c]) + factor[0] * emit.load(strip, [c])
                     return emit.store(sums[row], [c], total)
 
-                value = substitute(self.left, place(row) | known)
-                return emit.sequence([tirx.Bind(factor, value), each_column(add)])
+                def with_factor(factor: Var) -> tirx.Stmt:
+                    adds = each_column(functools.partial(add, factor))
+                    return emit.sequence([emit.store(factor, [0], value), adds])
+
+                return emit.local(1, value.ty, with_factor)
 
             return emit.sequence([each_column(read), *map(add_row, range(shape[0]))])
 

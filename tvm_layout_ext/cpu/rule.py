@@ -43,8 +43,9 @@ class NestRule(dlight.ScheduleRule, abc.ABC):
             _generic(nest, machine) if stmt is None else stmt
             for nest, stmt in zip(nests, own, strict=True)
         )
-        root, used = func.body.block, variables(body)
-        buffers = [buffer for buffer in root.alloc_buffers if buffer in used]
+        root, used = func.body.block, variables(body) - set(func.params)
+        written = [nest.buffer for nest in nests if isinstance(nest, Nest)]
+        buffers = [b for b in dict.fromkeys([*root.alloc_buffers, *written]) if b in used]
         block = Block([], [], [], root.name_hint, body, None, buffers, [], root.annotations)
         return s_tir.Schedule(func.with_body(BlockRealize([], True, block)))
 
