@@ -9,6 +9,7 @@ from .layout.signature import Decline, Signature
 from .optimization import optimize
 from .pipeline import compile, register_pipeline as _register_pipeline
 from .plugin import install, layout_rule, status, stock, uninstall
+from .report.explain import explain
 from .verification import verify
 
 __version__ = "0.1.0"
@@ -17,6 +18,7 @@ __all__ = [
     "LayoutWarning",
     "Signature",
     "compile",
+    "explain",
     "install",
     "layout_rule",
     "optimize",

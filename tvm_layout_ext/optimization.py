@@ -24,8 +24,7 @@ def _tidy(mod: tvm.IRModule) -> tvm.IRModule:
 def prepare(mod: tvm.IRModule) -> tvm.IRModule:
     """All that comes before the conversions."""
     require_module(mod)
-    mod = relax.transform.CanonicalizeBindings()(raise_ops(mod))
-    return simplify_slices(_tidy(fold_batch_norm(mod)))
+    return simplify_slices(_tidy(fold_batch_norm(_tidy(raise_ops(mod)))))
 
 
 def convert(
@@ -34,11 +33,10 @@ def convert(
     dtype: str | None,
     on_plan: Callable[[Any], None] | None = None,
 ) -> tvm.IRModule:
-    requests = None if layout is None else read_requests(layout)
+    requests = {} if layout is None else read_requests(layout)
     settings = None if dtype in (None, "float32") else read_settings(str(dtype), "float32", ())
     mod = prepare(mod)
-    if requests is not None:
-        mod = _tidy(plan_layout(mod, requests, on_plan))
+    mod = _tidy(plan_layout(mod, requests, on_plan))
     if settings is not None:
         mod = _tidy(auto_cast(mod, settings, on_plan=on_plan))
     return mod
@@ -49,6 +47,6 @@ def optimize(
 ) -> tvm.IRModule:
     """Clean up a module for inference, plan its layout, cast it to `dtype`, and fold its weights.
 
-    `layout` is what PlanLayout takes; None leaves the layout alone.
+    `layout` is what PlanLayout takes; None requests no layout.
     """
     return guard_branches(convert(mod, layout, dtype))

@@ -57,10 +57,11 @@ def _error(want: np.ndarray, got: np.ndarray, tolerance: float) -> OutputError:
     return OutputError(error, relative, bool(ok))
 
 
-def tolerance_for(mod: tvm.IRModule) -> float:
+def tolerance_for(mod: tvm.IRModule, dtype: str | None = None) -> float:
     variables = [b.var for _, func in functions(mod) for b in all_bindings(func)]
     variables += [param for _, func in functions(mod) for param in func.params]
-    return max(_TOLERANCES.get(t.dtype, _FLOAT32_TOLERANCE) for t in tensors(variables))
+    dtypes = {str(dtype), *(t.dtype for t in tensors(variables))}
+    return max(_TOLERANCES.get(name, _FLOAT32_TOLERANCE) for name in dtypes)
 
 
 def compare(want: list[np.ndarray], got: list[np.ndarray], tolerance: float) -> Verification:

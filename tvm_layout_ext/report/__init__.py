@@ -1,0 +1,1 @@
+"""`explain`: what was converted, what was not, and why."""

@@ -1,0 +1,125 @@
+"""Counts the copies and casts of activations in a module, and in what TVM alone makes of it."""
+
+import contextlib
+import multiprocessing
+import os
+import textwrap
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import tvm
+from tvm import relax
+
+from ..cleanup.fold import fold_constants
+from ..ir.bindings import all_bindings, functions
+from ..ir.graph import weights_of
+from ..ir.tensor import op_name, permutation, tensor
+from ..layout.requests import Requests
+from ..layout.value import Layout
+from ..plugin import stock
+
+
+@dataclass(frozen=True)
+class Counts:
+    """A figure is None if the pass behind it failed; `error` then says how."""
+
+    copies: int | None
+    bytes_copied: int | None
+    casts: int | None
+    error: str | None = None
+
+
+def _activation_calls(mod: tvm.IRModule) -> Iterator[relax.Call]:
+    for _, func in functions(mod):
+        fixed = weights_of(func)
+        for binding in all_bindings(func):
+            if fixed.issuperset(relax.analysis.free_vars(binding.value)):
+                fixed.add(binding.var)
+            elif op_name(binding.value):
+                yield binding.value
+
+
+def is_copy(call: relax.Expr) -> bool:
+    """A permutation of unit axes moves no data."""
+    if op_name(call) != "relax.permute_dims":
+        return op_name(call) == "relax.layout_transform"
+    original = Layout.original(call.ty.ndim)
+    return original.moves_data(original.renamed(permutation(call)), tensor(call.args[0]))
+
+
+def _is_cast(call: relax.Call) -> bool:
+    if op_name(call) != "relax.astype":
+        return False
+    dtypes = {tensor(call).dtype, tensor(call.args[0]).dtype}
+    return dtypes in ({"float32", "float16"}, {"float32", "bfloat16"})
+
+
+def count(mod: tvm.IRModule) -> Counts:
+    calls = list(_activation_calls(mod))
+    sizes = [tensor(call).nbytes for call in calls if is_copy(call)]
+    return Counts(len(sizes), sum(sizes), sum(map(_is_cast, calls)))
+
+
+def prepare_as_tvm_would(mod: tvm.IRModule) -> tvm.IRModule:
+    """Batch norm decomposed and constants folded, as TVM's passes need."""
+    for step in (
+        relax.transform.DecomposeOpsForInference(),
+        relax.transform.CanonicalizeBindings(),
+        fold_constants,
+        relax.transform.DeadCodeElimination(),
+    ):
+        mod = step(mod)
+    return mod
+
+
+def _run_tvm(
+    mod: tvm.IRModule, requests: Requests | None, dtype: str | None, tell: Callable[[Counts], None]
+) -> None:
+    """Before each pass, tells what to report should that pass crash."""
+    counts = Counts(None, None, None)
+
+    @contextlib.contextmanager
+    def attempt(name: str) -> Iterator[None]:
+        tell(replace(counts, error=f"{name} crashes"))
+        try:
+            yield
+        except Exception as error:
+            summary = textwrap.shorten(str(error), 80, placeholder="...") or type(error).__name__
+            tell(replace(counts, error=f"{name} raises: {summary}"))
+            raise
+
+    with stock(), contextlib.suppress(Exception):
+        with attempt("ConvertLayout"):
+            mod = prepare_as_tvm_would(mod)
+            mod = mod if requests is None else relax.transform.ConvertLayout(dict(requests))(mod)
+            counts = count(mod)
+        if dtype == "bfloat16":
+            counts = replace(counts, casts=None, error="ToMixedPrecision has no bfloat16")
+        elif dtype == "float16":
+            counts = replace(counts, casts=None)
+            with attempt("ToMixedPrecision"):
+                counts = replace(counts, casts=count(relax.transform.ToMixedPrecision()(mod)).casts)
+        tell(counts)
+
+
+def count_for_tvm(mod: tvm.IRModule, requests: Requests | None, dtype: str | None) -> Counts:
+    """Some graphs make TVM's passes segfault, so they run in a child process where one can fork."""
+    told: list[Counts] = []
+    if not hasattr(os, "fork"):
+        _run_tvm(mod, requests, dtype, told.append)
+        return told[-1]
+
+    def child(pipe: Any) -> None:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        _run_tvm(mod, requests, dtype, pipe.send)
+
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+    process = multiprocessing.get_context("fork").Process(target=child, args=[sender])
+    process.start()
+    sender.close()
+    with receiver, contextlib.suppress(EOFError):
+        while True:
+            told.append(receiver.recv())
+    process.join()
+    return told[-1]

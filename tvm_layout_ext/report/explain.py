@@ -1,0 +1,131 @@
+"""The report, and how it is gathered."""
+
+import collections
+import dataclasses
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import tvm
+
+from ..ir.tensor import op_name, tensor
+from ..layout.plan import Plan, size
+from ..layout.requests import CONVOLUTIONS, Requests, read_requests
+from ..optimization import convert
+from ..precision.plan import Plan as CastPlan
+from .causes import cause_of_cast, cause_of_copy, operator_of
+from .counting import Counts, count_for_tvm, is_copy
+from .dot import byte_size, draw, name_of, printable
+
+
+@dataclass(frozen=True)
+class Remaining:
+    """One copy or cast of an activation."""
+
+    tensor: str
+    type: str
+    bytes: int
+    operator: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Unconverted:
+    tensor: str
+    operator: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Report:
+    tvm: Counts
+    ours: Counts
+    copies: list[Remaining]
+    casts: list[Remaining]
+    unconverted: list[Unconverted]
+    _dot: str = field(repr=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in dataclasses.asdict(self).items() if name != "_dot"}
+
+    def to_dot(self) -> str:
+        return self._dot
+
+    def __str__(self) -> str:
+        rows = [("", "copies", "copied", "casts")]
+        for name, counts in ("TVM alone", self.tvm), ("tvm-layout-ext", self.ours):
+            copied = None if counts.bytes_copied is None else byte_size(counts.bytes_copied)
+            figures = ["-" if n is None else str(n) for n in (counts.copies, copied, counts.casts)]
+            rows.append((name, figures[0], figures[1], figures[2]))
+        lines = [f"{name:<15}{a:>7}{b:>10}{c:>7}" for name, a, b, c in rows]
+        lines += [f"TVM's {printable(self.tvm.error)}"] if self.tvm.error else []
+        lines += _section("Copies that remain", self.copies)
+        lines += _section("Casts that remain", self.casts)
+        lines += _section("Left unconverted", self.unconverted)
+        return "\n".join(lines)
+
+
+def _section(title: str, items: Sequence[Remaining | Unconverted]) -> list[str]:
+    """One line for all the items that have the same cause."""
+    groups = collections.defaultdict(list)
+    for item in items:
+        groups[item.operator.removeprefix("relax."), item.reason].append(item)
+    lines = ["", f"{title}:"] if items else []
+    for (operator, reason), group in groups.items():
+        sizes = [item.bytes for item in group if isinstance(item, Remaining)]
+        total = byte_size(sum(sizes)) if sizes else group[0].tensor
+        lines.append(f"{len(group):>4} x {operator:<22}{total:>9}  {printable(reason)}")
+    return lines
+
+
+def _copies(plan: Plan) -> Iterator[Remaining]:
+    for producer, reader in plan.copies():
+        value, cause = producer.ref.value, cause_of_copy(plan, producer, reader)
+        yield Remaining(name_of(value), str(value.tensor), size(value), *cause)
+    for step in plan.graph.steps:
+        call = step.binding.value
+        if not step.is_alias and is_copy(call) and not step.tree.value.is_free:
+            name, result = name_of(step.tree.value), tensor(call)
+            yield Remaining(name, str(result), result.nbytes, op_name(call), "it is the model's own")
+
+
+def _casts(plan: CastPlan) -> Iterator[Remaining]:
+    for cast in plan.casts():
+        value = cast.value
+        yield Remaining(name_of(value), str(value.tensor), size(value), *cause_of_cast(plan, cast))
+
+
+def _unconverted(plan: Plan, requests: Requests) -> Iterator[Unconverted]:
+    for step in plan.graph.steps:
+        name, reason = operator_of(step), plan.declined.get(step)
+        placement = plan.placements.get(step)
+        is_as_written = placement is None or not placement.rewrites
+        if requests and name in CONVOLUTIONS and name not in requests and is_as_written:
+            reason = "no layout was requested for this operator"
+        if reason:
+            yield Unconverted(printable(step.binding.var.name), name, reason)
+
+
+def _left_wide(plan: CastPlan) -> Iterator[Unconverted]:
+    for step, node in plan.nodes.items():
+        if operator_of(step) in CONVOLUTIONS and step not in plan.narrow:
+            reason = f"not cast to {plan.settings.dtype}: {node.reason}"
+            yield Unconverted(printable(step.binding.var.name), operator_of(step), reason)
+
+
+def explain(
+    mod: tvm.IRModule, layout: str | Requests | None = "channels_last", dtype: str | None = None
+) -> Report:
+    """What `optimize` would leave in the module and why, beside what TVM's own passes leave."""
+    requests = None if layout is None else read_requests(layout)
+    seen: list[Any] = []
+    convert(mod, layout, dtype, seen.append)
+    plans = [plan for plan in seen if isinstance(plan, Plan)]
+    cast_plans = [plan for plan in seen if isinstance(plan, CastPlan)]
+    copies = [copy for plan in plans for copy in _copies(plan)]
+    casts = [cast for plan in cast_plans for cast in _casts(plan)]
+    unconverted = [item for plan in plans for item in _unconverted(plan, requests or {})]
+    unconverted += [item for plan in cast_plans for item in _left_wide(plan)]
+    ours = Counts(len(copies), sum(copy.bytes for copy in copies), len(casts))
+    theirs = count_for_tvm(mod, requests, dtype)
+    return Report(theirs, ours, copies, casts, unconverted, draw(plans))
