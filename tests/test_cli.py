@@ -1,0 +1,160 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import tvm
+from onnx_models import between_convolutions, model, run_in_onnxruntime
+from support import assert_close, run
+
+from tvm_layout_ext import cli
+
+ROOT = Path(__file__).parent.parent
+ONES = np.ones((1, 8, 6, 7), "float32")
+MODEL = between_convolutions("b = Relu (a)", batch="n")
+
+
+def save(path, onnx_model=MODEL):
+    """With its weights in a file of their own."""
+    copy = onnx.ModelProto.FromString(onnx_model.SerializeToString())
+    path.with_suffix(".data").unlink(missing_ok=True)
+    location = path.with_suffix(".data").name
+    onnx.save(copy, path, save_as_external_data=True, size_threshold=0, location=location)
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    save(tmp_path / "net.onnx")
+
+    def call(line):
+        try:
+            code = cli.main(line.split() if isinstance(line, str) else line)
+        except SystemExit as exit:
+            code = exit.code
+        return code, *capsys.readouterr()
+
+    return call
+
+
+def test_status():
+    line = [sys.executable, "-m", "tvm_layout_ext", "status"]
+    out = subprocess.run(line, capture_output=True, text=True, check=True).stdout
+    assert "These versions work together." in out
+    assert "FRelaxInferLayout" in out
+
+
+def test_explain(command):
+    code, out, _ = command("explain net.onnx --json --dot net.dot --shape x=1,8,6,7 --dtype float16")
+    assert code == 0
+    assert json.loads(out)["ours"] == {"copies": 2, "bytes_copied": 2688, "casts": 2, "error": None}
+    assert Path("net.dot").read_text().startswith("digraph")
+
+
+def test_convert_and_read_back(command):
+    assert command("convert net.onnx -o a.json --layout NCHW4c")[0] == 0
+    assert command("convert a.json -o b.json --layout NCHW4c --shape x=1,8,6,7")[0] == 0
+    mod = tvm.ir.load_json(Path("b.json").read_text())
+    assert 'data_layout="NCHW4c"' in mod.script()
+    assert list(mod["main"].params[0].ty.shape) == [1, 8, 6, 7]
+    assert_close(run(mod, ONES), run_in_onnxruntime(MODEL, [ONES]))
+
+
+def test_a_library_loads_without_the_package(command, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    code, out, err = command("compile net.onnx -o net.so --verify")
+    assert (code, out.split()[-1]) == (0, "ok")
+    assert "scheduling..." in err
+    script = """
+import numpy as np, tvm, tvm.runtime.vm
+vm = tvm.runtime.vm.VirtualMachine(tvm.runtime.load_module("./net.so"), tvm.cpu())
+np.save("y", vm["main"](tvm.runtime.tensor(np.ones((1, 8, 6, 7), "float32"))).numpy())
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+    assert_close([np.load("y.npy")], run_in_onnxruntime(MODEL, [ONES]))
+
+
+FOREIGN = '{"kind":"llvm","mtriple":"riscv64-linux-gnu"}'
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("missing.onnx", "is missing"),
+        ("empty.onnx", "is empty"),
+        ("cut.onnx", "no whole ONNX model"),
+        ("text.onnx", "no whole ONNX model"),
+        ("text.json", "no whole Relax module"),
+        ("number.json", "no whole Relax module"),
+        ("net.data", "Give a .onnx, .pt2 or .json"),
+        ("elsewhere/net.onnx", "Put its data files beside it"),
+        ("custom.onnx", "Unheard"),
+        ("text.pt2", "pip install torch"),
+        ("net.onnx --shape y=1", "did you mean 'x'"),
+        ("net.onnx --shape x=1,9,6,7", "does not fit"),
+        ("net.onnx --shape x", "NAME=1,3,224,224"),
+        ("net.onnx --layout nhwc", "did you mean"),
+        ("net.onnx --dtype int8", "choose from"),
+        ("net.onnx --target nothing", "Give a TVM target"),
+        (f"net.onnx --verify --target {FOREIGN}", "this CPU runs"),
+        (f"net.onnx --target {FOREIGN}", "Set CXX"),
+        ("net.onnx -o nowhere/net.so", "existing, writable folder"),
+        ("huge.onnx --verify --dtype float16", "Leave out --dtype"),
+    ],
+)
+def test_failures_name_the_remedy_and_keep_the_output(command, monkeypatch, arguments, message):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    whole = MODEL.SerializeToString()
+    files = {"empty.onnx": b"", "cut.onnx": whole[:300], "number.json": b"1", "old.so": b"old"}
+    files |= dict.fromkeys(["text.onnx", "text.json", "text.pt2"], b"some text")
+    files["custom.onnx"] = model("float[1] x", "float[1] y", "y = Unheard (x)").SerializeToString()
+    huge = between_convolutions("c = Mul (a, big) b = Mul (c, big)", big=np.float32(6e4))
+    files["huge.onnx"] = huge.SerializeToString()
+    for name, content in files.items():
+        Path(name).write_bytes(content)
+    Path("elsewhere").mkdir()
+    shutil.copy("net.onnx", "elsewhere")
+    before = set(os.listdir())
+
+    code, out, err = command(f"compile -o old.so {arguments}")
+    assert code != 0
+    assert message in err
+    assert not out
+    assert Path("old.so").read_bytes() == b"old"
+    assert set(os.listdir()) == before
+
+
+@pytest.mark.skipif(not shutil.which("cmake"), reason="needs CMake and a C++ compiler")
+def test_cmake_builds_and_rebuilds_the_example(command, tmp_path):
+    source, build = tmp_path / "my source", tmp_path / "my build"
+    shutil.copytree(ROOT / "examples" / "cpp", source)
+    path = source / "my model.onnx"
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+
+    def call(*line):
+        result = subprocess.run(line, capture_output=True, text=True, env=environment)
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result.stdout
+
+    def check(onnx_model):
+        assert "Compiling model" in call("cmake", "--build", build)
+        printed = np.float32(call(build / "run_model", *"1867").split())
+        assert_close([printed], [run_in_onnxruntime(onnx_model, [ONES])[0].ravel()])
+
+    save(path)
+    folder = command("--cmakedir")[1].strip()
+    call("cmake", "-S", source, "-B", build, f"-Dtvm_layout_ext_DIR={folder}", f"-DMODEL={path}")
+    check(MODEL)
+    assert "Compiling model" not in call("cmake", "--build", build)
+
+    # Only the external data changes.
+    changed = onnx.ModelProto.FromString(MODEL.SerializeToString())
+    changed.graph.initializer[0].raw_data = changed.graph.initializer[1].raw_data
+    save(tmp_path / path.name, changed)
+    shutil.copy(tmp_path / "my model.data", source)
+    check(changed)
