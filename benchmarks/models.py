@@ -1,0 +1,147 @@
+"""The benchmark models, with seeded weights, as ONNX files and as Relax modules."""
+
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import tvm
+from tvm.relax.frontend.onnx import from_onnx
+
+CACHE = Path(os.environ.get("BENCH_CACHE", Path(__file__).parent.parent / "build" / "models"))
+IMAGE = (1, 3, 224, 224)
+
+# name: (where it comes from, input shape)
+MODELS = {
+    "resnet18": ("torchvision", IMAGE),
+    "resnet50": ("torchvision", IMAGE),
+    "mobilenet_v2": ("torchvision", IMAGE),
+    "mobilenet_v3_small": ("torchvision", IMAGE),
+    "efficientnet_b0": ("torchvision", IMAGE),
+    "darknet17": ("timm", IMAGE),
+    "shufflenet_v2_x0_5": ("torchvision", IMAGE),
+    "convnext_tiny": ("torchvision", IMAGE),
+    "r3d_18": ("torchvision", (1, 3, 4, 32, 32)),
+    "style_transfer": ("nets", (1, 3, 64, 64)),
+    "UNet": ("nets", (1, 3, 64, 64)),
+    "espcn": ("nets", (1, 3, 64, 64)),
+    "CoordConv": ("nets", (1, 3, 64, 64)),
+    "CenterNetHead": ("nets", (1, 3, 64, 64)),
+    "crop": ("onnx", (1, 3, 64, 64)),
+}
+
+
+def _origin(name: str) -> tuple[str, tuple[int, ...]]:
+    """Any other name is taken for a timm classifier."""
+    return MODELS.get(name, ("timm", IMAGE))
+
+
+def inputs(name: str) -> list[np.ndarray]:
+    image = np.random.default_rng(0).standard_normal(_origin(name)[1], dtype="float32")
+    return [image, np.array([4, 8]), np.array([36, 56])] if name == "crop" else [image]
+
+
+def importers(name: str) -> list[str]:
+    """TVM's PyTorch importer cannot slice by the values of a tensor."""
+    return ["onnx"] if _origin(name)[0] == "onnx" else ["torch", "onnx"]
+
+
+@functools.cache
+def _network(name: str) -> tuple[Any, tuple[Any, ...]]:
+    import nets
+    import timm
+    import torch
+    import torchvision
+
+    source, shape = _origin(name)
+    make: dict[str, Callable[[str], Any]] = {
+        "torchvision": torchvision.models.get_model,
+        "timm": timm.create_model,
+        "nets": lambda name: getattr(nets, name)(),
+    }
+    torch.manual_seed(0)
+    net = make[source](name)
+    # Fresh statistics make the activations of deep models vanish, which would hide errors.
+    for module in net.modules():
+        if isinstance(module, torch.nn.modules.batchnorm._BatchNorm):
+            module.momentum = 1.0
+            torch.nn.init.uniform_(module.weight, 0.5, 1.0)
+            torch.nn.init.uniform_(module.bias, 0.1, 0.5)
+    with torch.no_grad():
+        net.train()(torch.randn(4, *shape[1:]))
+    return net.eval(), tuple(map(torch.from_numpy, inputs(name)))
+
+
+def _crop() -> onnx.ModelProto:
+    model = onnx.parser.parse_model("""
+        <ir_version: 9, opset_import: ["": 18]>
+        crop (float[1,3,64,64] x, int64[2] begin, int64[2] end) => (float[1,16,h,w] y)
+        <int64[2] axes = {2, 3}> {
+            features = Conv <pads = [1, 1, 1, 1]> (x, w0)
+            window = Slice (features, begin, end, axes)
+            y = Conv <pads = [1, 1, 1, 1]> (window, w1)
+        }""")
+    rng = np.random.default_rng(0)
+    for name, channels in ("w0", 3), ("w1", 16):
+        weight = rng.standard_normal((16, channels, 3, 3), dtype="float32") / channels
+        model.graph.initializer.append(onnx.numpy_helper.from_array(weight, name))
+    return model
+
+
+def onnx_file(name: str) -> Path:
+    path = CACHE / f"{name}.onnx"
+    if not path.exists():
+        CACHE.mkdir(parents=True, exist_ok=True)
+        if name == "crop":
+            onnx.save(_crop(), path)
+        else:
+            import torch
+
+            torch.onnx.export(*_network(name), path, external_data=False, verbose=False)
+    return path
+
+
+def load(name: str, importer: str) -> tvm.IRModule:
+    """The module exactly as TVM's importer gives it."""
+    if importer == "onnx":
+        return from_onnx(onnx.load(onnx_file(name)))
+    path = CACHE / f"{name}-{tvm.__version__}.json"
+    if not path.exists():
+        import torch
+        from tvm.relax.frontend.torch import from_exported_program
+
+        CACHE.mkdir(parents=True, exist_ok=True)
+        mod = from_exported_program(torch.export.export(*_network(name)))
+        path.write_text(tvm.ir.save_json(mod))
+    return tvm.ir.load_json(path.read_text())
+
+
+def session(name: str, threads: int = 1, optimized: Path | None = None) -> Callable[[], list]:
+    """Runs the ONNX file in ONNX Runtime, with all its optimizations."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
+    options.optimized_model_filepath = str(optimized or "")
+    runtime = onnxruntime.InferenceSession(onnx_file(name), options)
+    feed = dict(zip([given.name for given in runtime.get_inputs()], inputs(name), strict=True))
+    return lambda: runtime.run(None, feed)
+
+
+def error(got: list[np.ndarray], want: list[np.ndarray]) -> float:
+    """The largest difference, over the largest expected value."""
+    return max(float(np.abs(a - b).max() / np.abs(b).max()) for a, b in zip(got, want, strict=True))
+
+
+def print_row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def print_header(*cells: str) -> None:
+    print()
+    print_row(*cells)
+    print("|" + "---|" * len(cells))
