@@ -20,7 +20,9 @@ def residual_network(operators: int) -> tvm.IRModule:
     with builder.function("main", [x]):
         with builder.dataflow():
             for _ in range(operators // 4):
-                weight, bias = (relax.const(np.ones(s, "float32")) for s in [(8, 8, 1, 1), (8, 1, 1)])
+                weight, bias = (
+                    relax.const(np.ones(s, "float32")) for s in [(8, 8, 1, 1), (8, 1, 1)]
+                )
                 x = builder.emit(relax.op.nn.relu(relax.op.nn.conv2d(x, weight) + bias) + x)
             x = builder.emit_output(x)
         builder.emit_func_output(x)

@@ -97,9 +97,13 @@ def draw(path: str, ratios: dict[str, dict[str, float]]) -> None:
 
     plt.rcParams["svg.fonttype"] = "none"
     figure, axes = plt.subplots(figsize=(7.5, 4.2), layout="constrained")
-    for index, (column, colour) in enumerate({"1 thread": "#1f78b4", "2 threads": "#a6cee3"}.items()):
+    for index, (column, colour) in enumerate(
+        {"1 thread": "#1f78b4", "2 threads": "#a6cee3"}.items()
+    ):
         places = [row + 0.4 * index - 0.2 for row in range(len(ratios))]
-        bars = axes.barh(places, [r[column] for r in ratios.values()], 0.4, color=colour, label=column)
+        bars = axes.barh(
+            places, [r[column] for r in ratios.values()], 0.4, color=colour, label=column
+        )
         axes.bar_label(bars, fmt="%.2f", label_type="center", fontsize=8, color="wk"[index])
     axes.axvline(1, color="black", linewidth=1, label="ONNX Runtime")
     axes.set_yticks(range(len(ratios)), list(ratios))
@@ -123,9 +127,14 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as temporary:
             folder = Path(temporary)
             built = {variant: isolated(1, build, name, variant, folder) for variant in variants}
-            one, two = isolated(1, race, name, variants, folder), isolated(2, race, name, [OURS], folder)
+            one, two = (
+                isolated(1, race, name, variants, folder),
+                isolated(2, race, name, [OURS], folder),
+            )
             if not options.quick:
-                held = [isolated(1, memory, name, v, folder) for v in (ALONE, OPTIMIZED, OURS, PEER)]
+                held = [
+                    isolated(1, memory, name, v, folder) for v in (ALONE, OPTIMIZED, OURS, PEER)
+                ]
                 costs[name] = [
                     *(f"{built[v][0] / built[ALONE][0]:.1f}" for v in (OPTIMIZED, OURS)),
                     " / ".join(f"{built[v][1]:.0f}" for v in (ALONE, OPTIMIZED, OURS)),
@@ -135,7 +144,9 @@ def main() -> None:
         error = max(one[OURS][1], two[OURS][1])
         models.print_row(name, *(f"{r:.3g}" for r in ratios[name].values()), f"{error:.0e}")
     columns = zip(*(row.values() for row in ratios.values()), strict=True)
-    models.print_row("geometric mean", *(f"{statistics.geometric_mean(c):.3g}" for c in columns), "")
+    models.print_row(
+        "geometric mean", *(f"{statistics.geometric_mean(c):.3g}" for c in columns), ""
+    )
     if costs:
         models.print_header("model", OPTIMIZED, OURS, "MiB to compile", "MiB to run")
         for name, cells in costs.items():

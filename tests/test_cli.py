@@ -50,7 +50,9 @@ def test_status():
 
 
 def test_explain(command):
-    code, out, _ = command("explain net.onnx --json --dot net.dot --shape x=1,8,6,7 --dtype float16")
+    code, out, _ = command(
+        "explain net.onnx --json --dot net.dot --shape x=1,8,6,7 --dtype float16"
+    )
     assert code == 0
     assert json.loads(out)["ours"] == {"copies": 2, "bytes_copied": 2688, "casts": 2, "error": None}
     assert Path("net.dot").read_text().startswith("digraph")

@@ -93,7 +93,12 @@ CASES = [(rule, body) for rule, bodies in KERNELS.items() for body in bodies]
 
 def fused(mod):
     passes = relax.transform
-    steps = [passes.LegalizeOps(), passes.AnnotateTIROpPattern(), passes.FuseOps(), passes.FuseTIR()]
+    steps = [
+        passes.LegalizeOps(),
+        passes.AnnotateTIROpPattern(),
+        passes.FuseOps(),
+        passes.FuseTIR(),
+    ]
     return tvm.transform.Sequential(steps)(mod)
 
 

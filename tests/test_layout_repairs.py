@@ -124,7 +124,9 @@ def test_depthwise_and_grouped_convolutions(driver, layouts):
 
     after = Graph(body).check(driver(layouts))
     assert len(copies(after)) == 2
-    assert {c.attrs.data_layout for c in calls(after, "nn.conv2d")} == {layouts["relax.nn.conv2d"][0]}
+    assert {c.attrs.data_layout for c in calls(after, "nn.conv2d")} == {
+        layouts["relax.nn.conv2d"][0]
+    }
 
 
 def test_a_result_layout_of_its_own_and_a_request_for_a_pool(driver):

@@ -102,7 +102,9 @@ def graphs(draw, steps=STEPS, longest=10):
                 continue
             axis = axis % len(extents) - (axis < 0) * len(extents)
             with contextlib.suppress(ValueError, tvm.error.InternalError):  # shapes do not fit
-                step = JOINS[name](x, y, axis) if name in JOINS else steps[name](g, x, extents, axis)
+                step = (
+                    JOINS[name](x, y, axis) if name in JOINS else steps[name](g, x, extents, axis)
+                )
                 if tensor(step := g.bb.normalize(step)).is_static:
                     made.append(g.emit(step))
                     unread = [v for v in unread if v not in (x, y)] + [made[-1]]

@@ -7,7 +7,8 @@ from . import transform
 from .layout.requests import LayoutWarning
 from .layout.signature import Decline, Signature
 from .optimization import optimize
-from .pipeline import compile, register_pipeline as _register_pipeline
+from .pipeline import compile
+from .pipeline import register_pipeline as _register_pipeline
 from .plugin import install, layout_rule, status, stock, uninstall
 from .report.explain import explain
 from .verification import verify

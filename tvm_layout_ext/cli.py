@@ -93,7 +93,9 @@ def _verify(mod: tvm.IRModule, library: Path, dtype: str | None) -> None:
     result = compare(want, got, tolerance_for(mod, dtype))
     if not result:
         remedy = "Leave out --dtype." if dtype else "Please report this model."
-        raise UserError(f"the library disagrees with the model, and was not written.\n{result}\n{remedy}")
+        raise UserError(
+            f"the library disagrees with the model, and was not written.\n{result}\n{remedy}"
+        )
     print(result)
 
 
@@ -116,7 +118,9 @@ def _compile(options: argparse.Namespace) -> int:
     model_files.write_whole(output, write)
     if options.depfile:
         files = [output, *model_files.source_files(options.model)]
-        names = [re.sub(r"([ #])", r"\\\1", f.absolute().as_posix()).replace("$", "$$") for f in files]
+        names = [
+            re.sub(r"([ #])", r"\\\1", f.absolute().as_posix()).replace("$", "$$") for f in files
+        ]
         model_files.write_text(options.depfile, f"{names[0]}: {' '.join(names[1:])}\n")
     return 0
 
@@ -148,7 +152,11 @@ def _checked(check: Callable[[str], Any], hint: str = "") -> Callable[[str], str
 def _check_target(text: str) -> None:
     target = Target(text)
     cpu = target.attrs.get("mcpu") if target.kind.name == "llvm" else None
-    if cpu and cpu != "generic" and not codegen.llvm_is_valid_cpu(cpu, target.attrs.get("mtriple", "")):
+    if (
+        cpu
+        and cpu != "generic"
+        and not codegen.llvm_is_valid_cpu(cpu, target.attrs.get("mtriple", ""))
+    ):
         raise ValueError(f"LLVM knows no CPU {str(cpu)!r}")
 
 
@@ -180,7 +188,14 @@ def _parser() -> argparse.ArgumentParser:
         add("--layout", type=_checked(read_requests), default="channels_last", help=layouts)
         add("--dtype", choices=["float32", "float16", "bfloat16"], help="the type to compute in")
         fix = "fix the shape of a dynamic input; may be repeated"
-        add("--shape", type=_shape, action="append", default=[], metavar="NAME=1,3,224,224", help=fix)
+        add(
+            "--shape",
+            type=_shape,
+            action="append",
+            default=[],
+            metavar="NAME=1,3,224,224",
+            help=fix,
+        )
         return add
 
     command(_status, "show the versions and what is registered")
@@ -192,7 +207,9 @@ def _parser() -> argparse.ArgumentParser:
     add = model_command(_compile, "build a library that TVM's runtime loads")
     add("-o", "--output", type=Path, required=True, metavar="OUT.so")
     example = """ Give a TVM target, such as '{"kind": "llvm", "mcpu": "haswell"}'."""
-    add("--target", type=_checked(_check_target, "." + example), help="default: this CPU." + example)
+    add(
+        "--target", type=_checked(_check_target, "." + example), help="default: this CPU." + example
+    )
     add("--verify", action="store_true", help="compare the library with the model on random inputs")
     add("--depfile", type=Path, metavar="FILE", help="list the files read, for Make or Ninja")
     return parser

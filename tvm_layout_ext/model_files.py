@@ -56,9 +56,13 @@ def _check_shapes(shapes: Shapes, declared: Mapping[str, Sequence[Any]]) -> None
     for name, shape in shapes.items():
         if name not in declared:
             guess = f"; did you mean {nearest(name, declared)!r}?" if declared else ""
-            raise UserError(f"--shape: the model's inputs are {list(declared)}, not {name!r}{guess}")
+            raise UserError(
+                f"--shape: the model's inputs are {list(declared)}, not {name!r}{guess}"
+            )
         pairs = zip(declared[name], shape, strict=False)
-        if len(shape) != len(declared[name]) or any(isinstance(a, int) and a != b for a, b in pairs):
+        if len(shape) != len(declared[name]) or any(
+            isinstance(a, int) and a != b for a, b in pairs
+        ):
             raise UserError(
                 f"--shape: {name} is declared as {list(declared[name])}, which {list(shape)} does "
                 "not fit. Change only its dynamic extents, or export the model again."
@@ -77,7 +81,9 @@ def _read_onnx(path: Path, shapes: Shapes) -> tvm.IRModule:
         onnx.load_external_data_for_model(model, str(path.parent))
     weights = {weight.name for weight in model.graph.initializer}
     declared = {
-        given.name: [dim.dim_value or dim.dim_param or "?" for dim in given.type.tensor_type.shape.dim]
+        given.name: [
+            dim.dim_value or dim.dim_param or "?" for dim in given.type.tensor_type.shape.dim
+        ]
         for given in model.graph.input
         if given.name not in weights
     }
@@ -129,7 +135,9 @@ def read_model(path: Path, shapes: Shapes) -> tvm.IRModule:
     if not path.is_file():
         raise UserError(f"{path} is {'no file' if path.exists() else 'missing'}. Check the path.")
     if path.suffix.lower() not in _READERS:
-        raise UserError(f"{path} is no kind of model that can be read. Give a .onnx, .pt2 or .json.")
+        raise UserError(
+            f"{path} is no kind of model that can be read. Give a .onnx, .pt2 or .json."
+        )
     if not path.stat().st_size:
         raise UserError(f"{path} is empty. Export or copy the model again.")
     # The importers print and log what the error already says.

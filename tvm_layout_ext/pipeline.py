@@ -27,7 +27,11 @@ def lower(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     if target.kind.name == "llvm":
         return finalize(schedule(mod, target), target)
     # As tvm.compile chooses.
-    default = relax.get_default_pipeline(target) if "gpu" in target.keys else relax.get_pipeline("default")
+    default = (
+        relax.get_default_pipeline(target)
+        if "gpu" in target.keys
+        else relax.get_pipeline("default")
+    )
     with target:
         return default(mod)
 

@@ -119,7 +119,7 @@ def _pad(stage: Stage, load: Any, guards: list[Expr], fill: Expr | None) -> Buil
         return None
     for mode in ["constant"] if guards else ["reflect", "replicate", "circular"]:
         if widths := _pad_widths(stage, load, guards, mode):
-            return lambda args: relax.op.nn.pad(args[0], widths, mode, float(value))  # noqa: B023
+            return lambda args: relax.op.nn.pad(args[0], widths, mode, float(value))
     return None
 
 

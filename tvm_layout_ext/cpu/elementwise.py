@@ -30,7 +30,7 @@ def _cuts(value: Expr, column: Var, extent: int) -> list[int]:
                 return plain(analyzer.simplify(substitute(condition, {column: index})))
 
             first = holds(0)
-            cuts.add(bisect.bisect(range(extent), False, key=lambda i: holds(i) != first))  # noqa: B023
+            cuts.add(bisect.bisect(range(extent), False, key=lambda i: holds(i) != first))
     return sorted(cuts)
 
 
@@ -60,7 +60,9 @@ def emit_elementwise(nest: Nest, machine: Machine) -> tirx.Stmt:
         if period > 1:  # LLVM turns the unrolled stores into shuffles
 
             def group(i: Expr) -> tirx.Stmt:
-                return emit.sequence(nest.store(at | {column: i * period + k}) for k in range(period))
+                return emit.sequence(
+                    nest.store(at | {column: i * period + k}) for k in range(period)
+                )
 
             return emit.loop(extent // period, group)
         if not isinstance(extent, int):

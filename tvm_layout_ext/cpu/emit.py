@@ -54,7 +54,9 @@ def vector(lanes: int, body: Body) -> tirx.Stmt:
     lane = Var("lane", "int64")
     stmt = body(lane)
     is_supported = _VECTOR_INTRINSICS.issuperset(map(intrinsic_name, find_all(tvm.ir.Call, stmt)))
-    return tirx.For(lane, int64(0), int64(lanes), Kind.VECTORIZED if is_supported else Kind.SERIAL, stmt)
+    return tirx.For(
+        lane, int64(0), int64(lanes), Kind.VECTORIZED if is_supported else Kind.SERIAL, stmt
+    )
 
 
 def unravel(index: Any, extents: Sequence[Extent]) -> list[Expr]:

@@ -146,7 +146,9 @@ def _nest(output: Stage, reduced: Stage | None) -> Nest:
     term = simplified(substitute(term, renaming), axes | reduced.reduced)
     total = Var("total", term.ty)
     reduction = Reduction(reduced.reduced, reduced.init, combine, term, total)
-    value = total if output is reduced else replace_loads(output.value, reduced.buffer, lambda _: total)
+    value = (
+        total if output is reduced else replace_loads(output.value, reduced.buffer, lambda _: total)
+    )
     return Nest(output.buffer, axes, value, reduction)
 
 
@@ -171,9 +173,7 @@ def read_nests(func: tirx.PrimFunc) -> list[Nest | tirx.Stmt] | None:
         return None
     items = [s.source if isinstance(s, Stage) and not _is_understood(s) else s for s in stages]
     # Stages may be inlined or delayed only if no other statement writes what they read or write.
-    writes = [
-        {item.buffer} if isinstance(item, Stage) else _written(item) for item in items
-    ]
+    writes = [{item.buffer} if isinstance(item, Stage) else _written(item) for item in items]
     for index, written in enumerate(writes):
         earlier = [item for item in items[:index] if isinstance(item, Stage)]
         if any(item.buffer in written or any(_reads(item, b) for b in written) for item in earlier):

@@ -64,7 +64,9 @@ def _convolution(machine: Machine, bb: relax.BlockBuilder, call: relax.Call) -> 
         return None
     weight = to_numpy(call.args[1]).transpose([attrs.kernel_layout.index(a) for a in f"{axes}IO"])
     if op_name(call).endswith("transpose"):
-        return by_phases(bb, call, weight, lowerings(machine)[op_name(call).removesuffix("_transpose")])
+        return by_phases(
+            bb, call, weight, lowerings(machine)[op_name(call).removesuffix("_transpose")]
+        )
     extents = dict(zip(f"{axes}IO", weight.shape, strict=True))
     columns = extents["O"] // attrs.groups
     if columns == 1:
@@ -87,7 +89,9 @@ def lowerings(machine: Machine) -> dict[str, Callable[..., relax.Expr]]:
         weight = call.args[1]
         is_packable = isinstance(weight, Constant) and not tensor(weight).is_empty
         lowered = packing(machine, bb, call) if is_packable else None
-        return registry.current(op_name(call), "FLegalize")(bb, call) if lowered is None else lowered
+        return (
+            registry.current(op_name(call), "FLegalize")(bb, call) if lowered is None else lowered
+        )
 
     packings = {"relax.matmul": _matmul} | dict.fromkeys(CONVOLUTIONS, _convolution)
     return {name: functools.partial(lower, packing) for name, packing in packings.items()}

@@ -73,7 +73,9 @@ class Product:
         def row_at(tile: Expr, row: Any) -> At:
             # The last tile overlaps the one before it, so that none is partial.
             if isinstance(count, int):
-                index = (tirx.min(tile * height, count - height) if count % height else tile * height) + row
+                index = (
+                    tirx.min(tile * height, count - height) if count % height else tile * height
+                ) + row
             else:
                 index = tirx.min(tile * height + row, count - 1)
             return dict(zip(rows, emit.unravel(index, [extents[a] for a in rows]), strict=True))
@@ -93,7 +95,9 @@ class Product:
                 return emit.loop(length, tile, start=part * chunk)
 
             full = tiles(strip * width, width)
-            return tirx.IfThenElse(strip < whole, full, tiles(whole * width, rest)) if rest else full
+            return (
+                tirx.IfThenElse(strip < whole, full, tiles(whole * width, rest)) if rest else full
+            )
 
         groups, parts = extents[column] // self.columns, (row_tiles + chunk - 1) // chunk
         tasks = [*(extents[axis] for axis in batch), groups, parts, whole + bool(rest)]

@@ -31,9 +31,7 @@ def by_phases(
     weight = np.flip(weight, tuple(tap_axes)).transpose(*tap_axes, -2, *phase_axes, -1)
 
     # One more step at the end if the output padding reaches past the last tap.
-    extra = [
-        attrs.output_padding[a] > missing[a] + w.after for a, w in enumerate(window.values())
-    ]
+    extra = [attrs.output_padding[a] > missing[a] + w.after for a, w in enumerate(window.values())]
     convolve = getattr(relax.op.nn, f"conv{rank}d")(
         call.args[0],
         from_numpy(weight.reshape(*weight.shape[: rank + 1], -1)),

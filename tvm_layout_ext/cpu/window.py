@@ -30,7 +30,9 @@ At = dict[Var, Any]
 
 def runs_along(term: Expr, axis: Var) -> bool:
     """Whether `axis` steps through the innermost dimension of some operand."""
-    return any(load.indices and axis in variables(load.indices[-1]) for load in find_all(Load, term))
+    return any(
+        load.indices and axis in variables(load.indices[-1]) for load in find_all(Load, term)
+    )
 
 
 def _without_padding(reduction: Reduction) -> tuple[list[Expr], Expr]:
@@ -55,7 +57,12 @@ class _ChannelTiles:
 
         # The last spatial axis is tiled, and the window unrolled along it, so that neighbouring
         # outputs share their loads and the padding is left out at compile time.
-        self.along, self.width, self.tap, self.taps = Var("none", "int64"), 1, Var("none", "int64"), 1
+        self.along, self.width, self.tap, self.taps = (
+            Var("none", "int64"),
+            1,
+            Var("none", "int64"),
+            1,
+        )
         sliding = self._sliding_index()
         if sliding is not None:
             self.along, self.tap, self.index = self.outer.pop(), *sliding
@@ -81,7 +88,9 @@ class _ChannelTiles:
         # Few rows are too few tasks for the threads; then the channels are shared out too.
         most = _ENOUGH_TASKS // max(estimate_elements(extents), 1)
         is_whole = isinstance(channels, int) and channels % strip == 0
-        parts = max(n for n in range(1, most + 2) if n == 1 or (is_whole and channels // strip % n == 0))
+        parts = max(
+            n for n in range(1, most + 2) if n == 1 or (is_whole and channels // strip % n == 0)
+        )
         share = channels // parts
 
         def task(indices: list[Expr]) -> tirx.Stmt:
@@ -89,7 +98,9 @@ class _ChannelTiles:
 
             def column(start: Any, is_inside: bool) -> tirx.Stmt:
                 return emit.strips(
-                    share, strip, lambda c, count: self._tile(at, start, first + c, count, is_inside)
+                    share,
+                    strip,
+                    lambda c, count: self._tile(at, start, first + c, count, is_inside),
                 )
 
             return self._columns(column)
@@ -136,7 +147,11 @@ class _ChannelTiles:
 
         def add(sums: list[Var], known: At, row: int, tap: int) -> tirx.Stmt:
             def update(lane: Expr) -> tirx.Stmt:
-                here = known | {self.along: start + row, self.tap: tap, self.channel: channel + lane}
+                here = known | {
+                    self.along: start + row,
+                    self.tap: tap,
+                    self.channel: channel + lane,
+                }
                 term = vectorizable(substitute(self.term, here))
                 total = reduction.combine(emit.load(sums[row], [lane]), term)
                 conditions = [substitute(guard, here) for guard in guards]
@@ -150,7 +165,9 @@ class _ChannelTiles:
             return emit.when([substitute(guard, known) for guard in row_guards], body)
 
         def finish(row: int, lane: Expr, total: Expr) -> tirx.Stmt:
-            return self.nest.store(at | {self.along: start + row, self.channel: channel + lane}, total)
+            return self.nest.store(
+                at | {self.along: start + row, self.channel: channel + lane}, total
+            )
 
         return emit.register_tile(
             (self.height, count),
@@ -187,7 +204,9 @@ def _along_reduced_axis(nest: Nest, reduction: Reduction, lanes: int) -> tirx.St
             known = at | dict(zip(rolled, outer, strict=True))
 
             def strip(start: Expr, count: int) -> tirx.Stmt:
-                return merge(count, lambda i: vectorizable(substitute(term, known | {last: start + i})))
+                return merge(
+                    count, lambda i: vectorizable(substitute(term, known | {last: start + i}))
+                )
 
             return emit.strips(extent, width, strip)
 

@@ -45,7 +45,8 @@ def find_all(kind: Any, node: Any) -> list[Any]:
 def replace_loads(expr: Expr, buffer: Var, new: Callable[[Any], Expr]) -> Expr:
     """`new` takes the indices of each load from `buffer`."""
     return tvm_ffi.structural_map(
-        expr, (Load, lambda load: new(load.indices) if loaded_buffer(load).same_as(buffer) else load)
+        expr,
+        (Load, lambda load: new(load.indices) if loaded_buffer(load).same_as(buffer) else load),
     )
 
 

@@ -105,7 +105,11 @@ def _improve(plan: Plan, wave: Wave) -> bool:
     # A tensor costs its size for each order in memory that any of its ports has.
     choice: Choice[Step] = Choice()
     for value in values:
-        certain, staying, moving = set(), collections.defaultdict(list), collections.defaultdict(list)
+        certain, staying, moving = (
+            set(),
+            collections.defaultdict(list),
+            collections.defaultdict(list),
+        )
         for port in plan.ports[value]:
             now = plan.order(port)
             if port.step in moves and (then := plan.order(port, moves[port.step])) != now:

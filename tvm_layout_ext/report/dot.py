@@ -26,7 +26,9 @@ def byte_size(count: float) -> str:
 
 
 def printable(text: str) -> str:
-    return "".join(letter if letter.isprintable() else "\N{REPLACEMENT CHARACTER}" for letter in text)
+    return "".join(
+        letter if letter.isprintable() else "\N{REPLACEMENT CHARACTER}" for letter in text
+    )
 
 
 def name_of(value: Value) -> str:
@@ -69,7 +71,9 @@ class _Drawing:
         source = port.step or (value.producer if port.reader is None else port.reader)
         if source is None:
             label = _quoted(name_of(value), str(value.tensor))
-            return self._node(value, f'label={label}, shape=ellipse, fillcolor="{_ORIGINAL_COLOUR}"')
+            return self._node(
+                value, f'label={label}, shape=ellipse, fillcolor="{_ORIGINAL_COLOUR}"'
+            )
         if source in plan.placements:
             operands, results = plan.placements[source].layouts
             layout = layout_name(results[0] if results[0].rank else (*operands, *results)[0])

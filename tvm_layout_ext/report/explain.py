@@ -86,7 +86,9 @@ def _copies(plan: Plan) -> Iterator[Remaining]:
         call = step.binding.value
         if not step.is_alias and is_copy(call) and not step.tree.value.is_free:
             name, result = name_of(step.tree.value), tensor(call)
-            yield Remaining(name, str(result), result.nbytes, op_name(call), "it is the model's own")
+            yield Remaining(
+                name, str(result), result.nbytes, op_name(call), "it is the model's own"
+            )
 
 
 def _casts(plan: CastPlan) -> Iterator[Remaining]:
