@@ -93,7 +93,11 @@ def test_every_rule_has_a_case():
     assert {name for name in RULES if name.startswith("relax.")} <= used
 
 
-LIKE_TVM = ["add", "relu", "softmax", "flip", "repeat", "prelu", "batch_norm", "group_norm", "instance_norm", "resize2d", "max_pool2d", "avg_pool2d", "adaptive_avg_pool2d", "expand_dims", "split", "slice"]
+LIKE_TVM = [
+    *("add", "relu", "softmax", "flip", "repeat", "prelu", "expand_dims", "split", "slice"),
+    *("batch_norm", "group_norm", "instance_norm", "resize2d"),
+    *("max_pool2d", "avg_pool2d", "adaptive_avg_pool2d"),
+]
 
 
 @pytest.mark.parametrize("case", [c for c in CASES if c.name in LIKE_TVM], ids=lambda c: c.name)

@@ -86,8 +86,10 @@ class Product:
 
             def tiles(first: Any, size: int) -> tirx.Stmt:
                 def tile(index: Expr) -> tirx.Stmt:
+                    def place(row: int) -> At:
+                        return at | row_at(index, row)
+
                     start = group * self.columns + first
-                    place = lambda row: at | row_at(index, row)  # noqa: E731
                     return self._tile((height, size), machine.lanes(dtype), place, start)
 
                 is_even = chunk == 1 or (isinstance(row_tiles, int) and row_tiles % chunk == 0)

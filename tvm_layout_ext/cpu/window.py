@@ -57,12 +57,8 @@ class _ChannelTiles:
 
         # The last spatial axis is tiled, and the window unrolled along it, so that neighbouring
         # outputs share their loads and the padding is left out at compile time.
-        self.along, self.width, self.tap, self.taps = (
-            Var("none", "int64"),
-            1,
-            Var("none", "int64"),
-            1,
-        )
+        self.along, self.width = Var("none", "int64"), 1
+        self.tap, self.taps = Var("none", "int64"), 1
         sliding = self._sliding_index()
         if sliding is not None:
             self.along, self.tap, self.index = self.outer.pop(), *sliding

@@ -86,7 +86,8 @@ def _is_plain_store(stmt: tirx.Stmt) -> bool:
 
 
 def _read_stage(stmt: tirx.Stmt) -> Stage | None:
-    loops, source = {}, stmt
+    loops: dict[Var, Extent] = {}
+    source = stmt
     while isinstance(stmt, tirx.For):
         if stmt.kind != tirx.ForKind.SERIAL or not equals(plain(stmt.min), 0) or stmt.step:
             return None
@@ -100,7 +101,8 @@ def _read_stage(stmt: tirx.Stmt) -> Stage | None:
     if not _is_plain_store(store) or block.alloc_buffers or block.match_buffers:
         return None
 
-    spatial, reduced = {}, {}
+    spatial: dict[Var, Extent] = {}
+    reduced: dict[Var, Extent] = {}
     for axis, value in zip(block.iter_vars, stmt.iter_values, strict=True):
         extent = 1 if equals(plain(value), 0) else loops.pop(value, None)
         if extent is None:

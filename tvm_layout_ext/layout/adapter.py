@@ -74,7 +74,7 @@ def _rewrite(site: Site, call: relax.Call, placement: Placement, have: list[Layo
 def _as_tvm_would(site: Site, placement: Placement) -> Placement:
     """Match TVM's own result where that is right, so that users' tests of it keep passing."""
     layouts = placement.layouts
-    if site.name == "relax.permute_dims":
+    if site.name == "relax.permute_dims" and not layouts.data.blocks:
         # The driver cannot delete the call, so let it be the copy back.
         return site.with_layouts(layouts._replace(results=(layouts.result.in_order(),)))
     if registry.original(site.name, "FRelaxInferLayout") is not None:

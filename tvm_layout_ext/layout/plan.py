@@ -62,7 +62,9 @@ def _read_node(binding: relax.Binding, slots: list[Tensor]) -> Site | str | None
 class Plan:
     """Starts with the requests met and all other calls as they were written."""
 
-    def __init__(self, body: relax.SeqExpr, weights: Collection[relax.Var], requests: Requests):
+    def __init__(
+        self, body: relax.SeqExpr, weights: Collection[relax.Var], requests: Requests
+    ) -> None:
         self.graph = Graph(body, weights, _read_node, see_through_permutes=True)
         self.placements: dict[Step, Placement] = {}
         self.flexible: dict[Step, list[Port]] = {}

@@ -8,6 +8,7 @@ import numpy as np
 from tvm import relax, te, tirx, topi
 
 from ..compat import attribute_values, replace_attrs
+from ..ir.tensor import int64
 from .named_axes import relayout
 
 _FLOAT16_MAX = float(np.finfo("float16").max)
@@ -39,7 +40,7 @@ def lower_rms_norm(
     def rms_norm(data: te.Tensor, weight: te.Tensor) -> te.Tensor:
         dtype = "float64" if data.dtype == "float64" else "float32"
         wide = topi.cast(data, dtype)
-        count = math.prod(data.shape[axis] for axis in axes).astype(dtype)
+        count = int64(math.prod(data.shape[axis] for axis in axes)).astype(dtype)
         squares = topi.sum(wide * wide, axes, keepdims=True) / count
         scaled = wide * topi.rsqrt(squares + tirx.const(call.attrs.epsilon, dtype))
 

@@ -27,7 +27,9 @@ class Cast(NamedTuple):
 
 
 class Plan:
-    def __init__(self, body: relax.SeqExpr, weights: Collection[relax.Var], settings: Settings):
+    def __init__(
+        self, body: relax.SeqExpr, weights: Collection[relax.Var], settings: Settings
+    ) -> None:
         self.settings = settings
         self.graph = Graph(body, weights, lambda *_: True)
         self.nodes: dict[Any, Node] = {}
