@@ -15,8 +15,8 @@ HEADING = """# Operators
 Generated from the registry by `python docs/make_operators.py`, under TVM {version}.
 
 A layout rule is *added* where TVM has none, and *replaced* where it has one. An operator without a
-rule runs in its original layout. A [precision policy](precision.md#policies) with no reason is TVM's
-own.
+rule runs in its original layout. A [precision policy](precision.md#policies) with no reason is
+TVM's own.
 
 | Operator | Layout rule | Precision policy |
 |---|---|---|

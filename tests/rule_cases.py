@@ -235,6 +235,6 @@ CASES = [
     Case("grid_sample", lambda g, x, n, *_: op.image.grid_sample(x, g.const(n, 2, 4, 6)),
          "swapped odd"),
     Case("roi_align", lambda g, x, *_: op.vision.roi_align(x, _rois(), (2, 3), 1.0),
-         "swapped odd blocked"),
+         "swapped odd blocked", runs=not tvm.__version__.startswith("0.26")),
 ]
 # fmt: on

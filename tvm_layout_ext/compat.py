@@ -45,6 +45,9 @@ _StringImm: Any = getattr(tvm.ir, "StringImm", None) or tirx.StringImm
 Block: Any = getattr(s_tir, "SBlock", None) or tirx.SBlock
 BlockRealize: Any = getattr(s_tir, "SBlockRealize", None) or tirx.SBlockRealize
 
+# Whether StaticPlanBlockMemory knows that a match_cast shares its operand's memory.
+TRACKS_MATCH_CAST = _RELEASE >= (0, 27)
+
 
 def constant_data(constant: Any) -> tvm.runtime.Tensor:
     return constant.value if hasattr(constant, "value") else constant.data

@@ -9,7 +9,7 @@ from tvm import relax
 from .cleanup.fold import fold_batch_norm, fold_constants
 from .cleanup.raise_ops import raise_ops
 from .cleanup.simplify_slices import simplify_slices
-from .ir.branches import guard_branches
+from .ir.memory import guard_memory
 from .layout.requests import Requests, read_requests
 from .layout.rewriter import plan_layout
 from .precision.autocast import auto_cast, read_settings
@@ -49,4 +49,4 @@ def optimize(
 
     `layout` is what PlanLayout takes; None requests no layout.
     """
-    return guard_branches(convert(mod, layout, dtype))
+    return guard_memory(convert(mod, layout, dtype))

@@ -6,7 +6,7 @@ import tvm
 
 from .cleanup.raise_ops import raise_ops
 from .cleanup.simplify_slices import simplify_slices
-from .ir.branches import guard_branches
+from .ir.memory import guard_memory
 from .layout.requests import Requests, read_requests
 from .layout.rewriter import plan_layout
 from .precision.autocast import Keep, auto_cast, read_settings
@@ -18,7 +18,7 @@ __all__ = ["AutoCast", "PlanLayout", "RaiseOps", "SimplifySlices"]
 def _as_pass(name: str, run: Callable[[tvm.IRModule], tvm.IRModule]) -> tvm.transform.Pass:
     def apply(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
         result = run(mod)
-        return mod if result.same_as(mod) else guard_branches(result)
+        return mod if result.same_as(mod) else guard_memory(result)
 
     return tvm.transform.module_pass(apply, opt_level=0, name=name)
 

@@ -24,15 +24,20 @@ _BINARY = {
     tirx.Min: relax.op.minimum,
 }
 _OUTSIDE = tirx.IntImm("int64", -1)
+_if = tirx.if_then_else
 
 # Where element i of a padded axis comes from, for `n` elements and `b` added before them.
-_PADDINGS: dict[str, Callable[[Any, Any, Any], Expr]] = {
-    "constant": lambda i, n, b: tirx.Select(tirx.all(i >= b, i < n + b), i - b, _OUTSIDE),
-    "reflect": lambda i, n, b: tirx.if_then_else(
-        i >= n + b, 2 * (n - 1) - (i - b), tirx.if_then_else(i < b, -(i - b), i - b)
-    ),
-    "replicate": lambda i, n, b: tirx.max(int64(0), tirx.min(n - 1, i - b)),
-    "circular": lambda i, n, b: (i - b + n) % n,
+# Over a symbolic extent, TVM cannot prove two spellings of one mode equal.
+_PADDINGS: dict[str, Callable[[Any, Any, Any], list[Expr]]] = {
+    "constant": lambda i, n, b: [tirx.Select(tirx.all(i >= b, i < n + b), i - b, _OUTSIDE)],
+    "reflect": lambda i, n, b: [
+        _if(i >= n + b, 2 * (n - 1) - (i - b), _if(i < b, -(i - b), i - b))
+    ],
+    "replicate": lambda i, n, b: [
+        tirx.max(int64(0), tirx.min(n - 1, i - b)),
+        _if(i < b, int64(0), _if(i >= n + b, n - 1, i - b)),
+    ],
+    "circular": lambda i, n, b: [(i - b + n) % n],
 }
 
 
@@ -100,8 +105,8 @@ def _pad_widths(stage: Stage, load: Any, guards: list[Expr], mode: str) -> list[
         for before in range(total + 1):
             if mode in ("reflect", "circular") and max(before, total - before) > limit:
                 continue
-            source = _PADDINGS[mode](axis, int64(n), int64(before)) if total else axis
-            if _agree(index, source, axis, extent):
+            sources = _PADDINGS[mode](axis, int64(n), int64(before)) if total else [axis]
+            if any(_agree(index, source, axis, extent) for source in sources):
                 widths += [before, total - before]
                 break
         else:

@@ -7,7 +7,7 @@ from tvm.s_tir import dlight
 from tvm.target import Target
 
 from ..ir.bindings import functions
-from ..ir.branches import has_branches
+from ..ir.memory import misleads_planner
 from . import Convolution, DepthwiseConvolution, Fallback, Matmul, Reduction
 from .machine import Machine
 from .packing import lowerings
@@ -36,8 +36,8 @@ def schedule(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
 
 def finalize(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     skipped = {"RewriteDataflowReshape"}
-    if any(has_branches(func) for _, func in functions(mod)):
-        skipped.add("StaticPlanBlockMemory")  # see ir/branches.py; fusion drops its guards
+    if any(misleads_planner(func) for _, func in functions(mod)):
+        skipped.add("StaticPlanBlockMemory")  # see ir/memory.py; fusion drops its guards
     steps = generic.dataflow_lower_passes(target) + generic.finalize_passes(target)
     with target:
         return tvm.transform.Sequential([s for s in steps if s.info.name not in skipped])(mod)

@@ -12,7 +12,7 @@ import tvm_ffi
 from tvm import relax
 
 from ..ir.bindings import functions, map_scopes, updated
-from ..ir.branches import guard_branches
+from ..ir.memory import guard_memory
 from ..running import Inputs, Runner
 
 # Samples show typical values, not the largest ones.
@@ -81,7 +81,7 @@ def out_of_range(mod: tvm.IRModule, samples: Sequence[Inputs], dtype: str) -> se
     name = f"tvm_layout_ext.observe.{next(_observer_ids)}"
     tvm_ffi.register_global_func(name, observer)
     try:
-        run = Runner(guard_branches(_observed(mod, name, watched)))
+        run = Runner(guard_memory(_observed(mod, name, watched)))
         for sample in samples:
             run(sample)
     finally:

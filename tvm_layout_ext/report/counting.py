@@ -12,9 +12,10 @@ import tvm
 from tvm import relax
 
 from ..cleanup.fold import fold_constants
-from ..ir.bindings import all_bindings, functions
-from ..ir.graph import weights_of
+from ..ir.bindings import all_bindings, functions, map_scopes
+from ..ir.graph import Graph, weights_of
 from ..ir.tensor import op_name, permutation, tensor
+from ..layout.plan import size
 from ..layout.requests import Requests
 from ..layout.value import Layout
 from ..plugin import stock
@@ -30,14 +31,28 @@ class Counts:
     error: str | None = None
 
 
-def _activation_calls(mod: tvm.IRModule) -> Iterator[relax.Call]:
+def _activations(mod: tvm.IRModule) -> Iterator[relax.Binding]:
     for _, func in functions(mod):
         fixed = weights_of(func)
         for binding in all_bindings(func):
             if fixed.issuperset(relax.analysis.free_vars(binding.value)):
                 fixed.add(binding.var)
             elif op_name(binding.value):
-                yield binding.value
+                yield binding
+
+
+def _sizes(mod: tvm.IRModule) -> dict[relax.Expr, int]:
+    """Bytes, estimated as the planner does where a shape is unknown."""
+    sizes = {}
+
+    def read(body: relax.SeqExpr) -> relax.SeqExpr:
+        steps = Graph(body, (), lambda *_: True).steps
+        sizes.update({step.binding.var: size(value) for step in steps for value in step.results})
+        return body
+
+    for _, func in functions(mod):
+        map_scopes(func, read)
+    return sizes
 
 
 def is_copy(call: relax.Expr) -> bool:
@@ -56,9 +71,9 @@ def _is_cast(call: relax.Call) -> bool:
 
 
 def count(mod: tvm.IRModule) -> Counts:
-    calls = list(_activation_calls(mod))
-    sizes = [tensor(call).nbytes for call in calls if is_copy(call)]
-    return Counts(len(sizes), sum(sizes), sum(map(_is_cast, calls)))
+    bindings, sizes = list(_activations(mod)), _sizes(mod)
+    copied = [sizes[binding.var] for binding in bindings if is_copy(binding.value)]
+    return Counts(len(copied), sum(copied), sum(_is_cast(binding.value) for binding in bindings))
 
 
 def prepare_as_tvm_would(mod: tvm.IRModule) -> tvm.IRModule:
