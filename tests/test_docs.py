@@ -26,7 +26,7 @@ def samples(page, language):
 
 def python(*arguments, folder=None):
     result = subprocess.run(
-        [sys.executable, *arguments], cwd=folder, capture_output=True, text=True
+        [sys.executable, *arguments], cwd=folder, capture_output=True, text=True, timeout=300
     )
     assert result.returncode == 0, result.stderr
     return result.stdout
@@ -46,6 +46,7 @@ def test_the_samples_run(page, tmp_path):
 
 
 def test_the_example_prints_the_report_in_the_docs():
+    # It folds a threaded kernel before explain forks, so this also shows that the fork is safe.
     printed = python(ROOT / "examples" / "three_operators.py")
     (report,) = samples(ROOT / "docs" / "explain.md", "text")
     # The first section is TVM's, and its wording differs between releases.

@@ -88,6 +88,11 @@ def prepare_as_tvm_would(mod: tvm.IRModule) -> tvm.IRModule:
     return mod
 
 
+def _raised(name: str, error: Exception) -> str:
+    summary = textwrap.shorten(str(error), 80, placeholder="...") or type(error).__name__
+    return f"{name} raises: {summary}"
+
+
 def _run_tvm(
     mod: tvm.IRModule, requests: Requests | None, dtype: str | None, tell: Callable[[Counts], None]
 ) -> None:
@@ -100,13 +105,11 @@ def _run_tvm(
         try:
             yield
         except Exception as error:
-            summary = textwrap.shorten(str(error), 80, placeholder="...") or type(error).__name__
-            tell(replace(counts, error=f"{name} raises: {summary}"))
+            tell(replace(counts, error=_raised(name, error)))
             raise
 
     with stock(), contextlib.suppress(Exception):
         with attempt("ConvertLayout"):
-            mod = prepare_as_tvm_would(mod)
             mod = mod if requests is None else relax.transform.ConvertLayout(dict(requests))(mod)
             counts = count(mod)
         if dtype == "bfloat16":
@@ -120,21 +123,27 @@ def _run_tvm(
 
 def count_for_tvm(mod: tvm.IRModule, requests: Requests | None, dtype: str | None) -> Counts:
     """Some graphs make TVM's passes segfault, so they run in a child process where one can fork."""
+    try:
+        # Not in the child: folding runs kernels, which would wait for threads that it lacks.
+        with stock():
+            mod = prepare_as_tvm_would(mod)
+    except Exception as error:
+        return Counts(None, None, None, _raised("constant folding", error))
     told: list[Counts] = []
     if not hasattr(os, "fork"):
         _run_tvm(mod, requests, dtype, told.append)
         return told[-1]
 
-    def child(pipe: Any) -> None:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-        _run_tvm(mod, requests, dtype, pipe.send)
-
     receiver, sender = multiprocessing.Pipe(duplex=False)
-    process = multiprocessing.get_context("fork").Process(target=child, args=[sender])
-    process.start()
+    if not (child := os.fork()):  # multiprocessing would refuse inside a pool's worker
+        try:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+            _run_tvm(mod, requests, dtype, sender.send)
+        finally:
+            os._exit(0)
     sender.close()
     with receiver, contextlib.suppress(EOFError):
         while True:
             told.append(receiver.recv())
-    process.join()
+    os.waitpid(child, 0)
     return told[-1]
