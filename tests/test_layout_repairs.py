@@ -152,3 +152,18 @@ def test_transposed_convolution_agrees_with_tvms_in_the_original_layout(driver):
     after = Graph(body).check(driver({"relax.nn.conv2d_transpose": ["NHWC", "HWOI"]}))
     assert isinstance(calls(after, "nn.conv2d_transpose")[0], relax.Call)
     assert len(copies(after)) == 2
+
+
+@pytest.mark.parametrize("order", [[3, 1, 0, 2], [0, 2, 1, 3]])
+def test_a_blocked_tensor_meets_its_own_permutation(driver, order):
+    def body(g):
+        x = g.conv(EQUAL)
+        return op.concat([x, op.permute_dims(x, order)], -1)
+
+    assert len(copies(Graph(body).check(driver(BLOCKED)))) <= 4
+
+
+def test_a_convolution_stays_blocked_after_a_spatial_permutation(driver):
+    graph = Graph(lambda g: g.conv(op.permute_dims(g.conv(DISTINCT), [0, 1, 3, 2])))
+    after = graph.check(driver(BLOCKED))
+    assert [call.attrs.data_layout for call in calls(after, "nn.conv2d")] == ["NCHW4c"] * 2

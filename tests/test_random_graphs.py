@@ -7,10 +7,10 @@ import math
 import numpy as np
 import pytest
 import tvm
-from hypothesis import assume, given
+from hypothesis import assume, given, note
 from hypothesis import strategies as st
 from rule_cases import LAYOUTS
-from support import DISTINCT, NHWC, Graph, copied_bytes, round_trips
+from support import DISTINCT, NHWC, Graph, calls, copied_bytes, round_trips
 from tvm import relax
 from tvm.relax import op
 from tvm.relax.op import nn
@@ -110,7 +110,13 @@ def graphs(draw, steps=STEPS, longest=10):
                     unread = [v for v in unread if v not in (x, y)] + [made[-1]]
         return unread or made[-1]
 
-    return Graph(body)
+    graph = Graph(body)
+    note(graph.mod)
+    return graph
+
+
+def data_layouts(mod):
+    return [call.attrs.data_layout for call in calls(mod, "nn.conv2d")]
 
 
 layouts = st.sampled_from(list(LAYOUTS.values()))
@@ -131,7 +137,10 @@ def test_plan_layout_settles_and_never_copies_more(graph, layouts):
     after = tle.transform.PlanLayout(layouts)(graph.mod)
     assert relax.analysis.check_well_formed(after)
     tvm.ir.assert_structural_equal(tle.transform.PlanLayout(layouts)(after), after)
-    assert copied_bytes(after) <= copied_bytes(relax.transform.ConvertLayout(layouts)(graph.mod))
+    greedy = relax.transform.ConvertLayout(layouts)(graph.mod)
+    # Its driver cannot copy between two blocked layouts, and then leaves a convolution out.
+    assume(data_layouts(greedy) == data_layouts(after))
+    assert copied_bytes(after) <= copied_bytes(greedy)
 
 
 @given(graphs(PLAIN))

@@ -66,7 +66,7 @@ def _rewrite(site: Site, call: relax.Call, placement: Placement, have: list[Layo
         if can_name and (missing or 1 in new.blocks.values()):
             arg = copies.convert(arg, site.tensors[slot], old, new)
             args[owners[slot]] = relax.op.expand_dims(arg, missing) if missing else arg
-        elif missing or (len(old) == len(new) and old.blocks != new.blocks):
+        elif missing or (old.blocks and old != new and len(old) == len(new)):
             raise Decline(f"ConvertLayout cannot copy from {old} to {new}; PlanLayout can")
     return _answer(call, placement.layouts, site.new_attrs(placement), args)
 
@@ -74,8 +74,9 @@ def _rewrite(site: Site, call: relax.Call, placement: Placement, have: list[Layo
 def _as_tvm_would(site: Site, placement: Placement) -> Placement:
     """Match TVM's own result where that is right, so that users' tests of it keep passing."""
     layouts = placement.layouts
-    if site.name == "relax.permute_dims" and not layouts.data.blocks:
-        # The driver cannot delete the call, so let it be the copy back.
+    if site.name == "relax.permute_dims" and set(layouts.result.blocks) <= {1}:
+        # The driver cannot delete the call, so let it be the copy back, or the copy that a blocked
+        # convolution needs. Blocks of any other axis are undone later, by one copy that does both.
         return site.with_layouts(layouts._replace(results=(layouts.result.in_order(),)))
     if registry.original(site.name, "FRelaxInferLayout") is not None:
         # TVM's rules spell axes out in full even where they convert nothing.

@@ -6,7 +6,6 @@ import os
 import textwrap
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import tvm
 from tvm import relax
