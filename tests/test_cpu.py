@@ -135,6 +135,16 @@ def test_every_operator_compiles():
         assert_close(compiled(graph, target=target), want)
 
 
+@pytest.mark.parametrize("dtype", [None, "float16"])
+def test_a_padded_convolution_of_a_run_time_crop(dtype):
+    def body(g):
+        bounds = [g.given(np.array(b)) for b in ([0, 0, 1, 1], [2, 8, 3, 5], [1] * 4)]
+        return g.conv(op.dynamic_strided_slice(g.conv(DISTINCT), *bounds), 8, 3, padding=1)
+
+    graph = Graph(body)
+    assert_close(compiled(graph, dtype=dtype), graph.run(), 1e-2 if dtype else 1e-4)
+
+
 def network(g):
     x = nn.silu(g.conv(g.given(g.random(2, 3, 9, 9), [symbol("n"), 3, 9, 9]), 20, 3, padding=1))
     x = nn.max_pool2d(g.conv(x, size=3, groups=20, padding=1), 2, 2)

@@ -7,10 +7,10 @@ import math
 import numpy as np
 import pytest
 import tvm
-from hypothesis import assume, given, note
+from hypothesis import assume, given, note, settings
 from hypothesis import strategies as st
 from rule_cases import LAYOUTS
-from support import DISTINCT, NHWC, Graph, calls, copied_bytes, round_trips
+from support import DISTINCT, NHWC, Graph, assert_close, calls, copied_bytes, round_trips
 from tvm import relax
 from tvm.relax import op
 from tvm.relax.op import nn
@@ -21,6 +21,7 @@ from tvm_layout_ext.layout.plan import Plan
 from tvm_layout_ext.layout.planner import minimize
 from tvm_layout_ext.layout.signature import Decline
 from tvm_layout_ext.layout.value import Layout
+from tvm_layout_ext.running import Runner
 
 pytestmark = pytest.mark.filterwarnings("ignore::tvm_layout_ext.LayoutWarning")
 
@@ -158,6 +159,12 @@ def test_the_choice_between_two_layouts_is_exact(graph):
         plan.placements.update(zip(plan.flexible, choice, strict=True))
         costs.append(plan.cost()[0])
     assert planned <= min(costs)
+
+
+@settings(max_examples=settings().max_examples // 2)
+@given(graphs())
+def test_compile(graph):
+    assert_close(Runner(graph.mod, tle.compile(graph.mod))(graph.inputs), graph.run())
 
 
 @given(graphs(), st.sampled_from([("float16", 1e-2), ("bfloat16", 1e-1)]))

@@ -20,8 +20,8 @@ def schedule(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     steps = [
         passes.DeadCodeElimination(),
         *generic.library_dispatch_passes(target),
-        passes.LegalizeOps(lowerings(Machine.of(target))),
         passes.ConvertToDataflow(),
+        passes.LegalizeOps(lowerings(Machine.of(target))),
         passes.AnnotateTIROpPattern(),
         passes.FuseOps(),
         passes.FuseTIR(),

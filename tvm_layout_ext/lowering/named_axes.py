@@ -6,6 +6,9 @@ from typing import Any
 
 from tvm import te
 
+from ..compat import Analyzer
+from ..ir.tensor import int64
+
 Index = Mapping[str, Any]
 
 
@@ -39,7 +42,9 @@ def compute(layout: str, shape: Index, value: Callable[[Index], Any], name: str)
         return value(index | {a: index[a] * size + at[a, size] for a, size in blocks.items()})
 
     physical_shape = [size or shape[a] // blocks.get(a, 1) for a, size in dims]
-    return te.compute(physical_shape, element, name=name)
+    # As type inference does. CanonicalizeBindings overflows the stack on a match_cast from an
+    # unsimplified extent to its simplified self.
+    return te.compute([Analyzer().simplify(int64(e)) for e in physical_shape], element, name=name)
 
 
 def relayout(tensor: te.Tensor, have: str, want: str) -> te.Tensor:
