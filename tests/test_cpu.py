@@ -145,6 +145,16 @@ def test_a_padded_convolution_of_a_run_time_crop(dtype):
     assert_close(compiled(graph, dtype=dtype), graph.run(), 1e-2 if dtype else 1e-4)
 
 
+@pytest.mark.parametrize("batch", [2, symbol("n")], ids=["static batch", "symbolic batch"])
+def test_symbolic_height_and_width(batch):
+    def body(g):
+        x = g.given(g.random(2, 8, 6, 9), [batch, 8, symbol("h"), symbol("w")])
+        return g.conv(g.conv(x, 8, 3, padding=1) + x, 8, 3, groups=8, strides=2)
+
+    graph = Graph(body)
+    assert_close(compiled(graph), graph.run())
+
+
 def network(g):
     x = nn.silu(g.conv(g.given(g.random(2, 3, 9, 9), [symbol("n"), 3, 9, 9]), 20, 3, padding=1))
     x = nn.max_pool2d(g.conv(x, size=3, groups=20, padding=1), 2, 2)

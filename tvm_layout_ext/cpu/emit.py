@@ -78,12 +78,19 @@ def threads(extents: Sequence[Extent], work: Extent, body: Body) -> tirx.Stmt:
     counts = itertools.accumulate(extents, lambda a, b: a * b)
     enough = (n for n, count in enumerate(counts, 1) if isinstance(count, int) and count >= 48)
     fused = next(enough, len(extents))
-    outer, inner = extents[:fused], extents[fused:]
-    return loop(
-        math.prod(outer),
-        lambda i: loops(inner, lambda rest: body([*unravel(i, outer), *rest])),
-        Kind.PARALLEL,
-    )
+    # Dividing by a symbolic extent is slow, and misleads TVM's analysis of the buffers' regions.
+    first = next((n for n in range(1, fused) if not isinstance(extents[n], int)), 0)
+    fused = first + 1 if first else fused
+    shared, inner = extents[first:fused], extents[fused:]
+
+    def share(outer: list[Expr]) -> tirx.Stmt:
+        return loop(
+            math.prod(shared),
+            lambda i: loops(inner, lambda rest: body([*outer, *unravel(i, shared), *rest])),
+            Kind.PARALLEL,
+        )
+
+    return loops(extents[:first], share)
 
 
 def strips(extent: Extent, width: int, body: Body) -> tirx.Stmt:

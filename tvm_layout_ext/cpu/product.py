@@ -62,8 +62,8 @@ class Product:
         *others, column = self.nest.axes
         extents, dtype = self.nest.axes, str(self.left.ty)
         rows = [axis for axis in others if axis not in variables(self.right)]
-        if len(rows) > 1 and not isinstance(extents[rows[0]], int):
-            rows.pop(0)  # a symbolic batch is looped over, which keeps the tiles' indices simple
+        while len(rows) > 1 and not all(isinstance(extents[axis], int) for axis in rows):
+            rows.pop(0)  # looped over, so that no tile's index divides by a symbolic extent
         batch = [axis for axis in others if not any(map(axis.same_as, rows))]
         count = math.prod(extents[axis] for axis in rows)
         height, width = machine.tile(count, self.columns, dtype, self._packed_width())
