@@ -24,6 +24,10 @@ def samples(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", read(page), re.DOTALL | re.MULTILINE)
 
 
+def slug(heading):
+    return re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
+
+
 def python(*arguments, folder=None):
     result = subprocess.run(
         [sys.executable, *arguments], cwd=folder, capture_output=True, text=True, timeout=300
@@ -64,9 +68,10 @@ def test_the_operator_table_is_current():
 
 def test_links_lead_somewhere_and_the_readme_lists_every_page():
     for page in README, *PAGES:
-        for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", read(page)):
+        prose = re.sub(r"```.*?```", "", read(page), flags=re.DOTALL)
+        for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", prose):
             headings = re.findall(r"^#+ (.*)", read(page.parent / path if path else page), re.M)
-            assert not anchor or anchor in [h.lower().replace(" ", "-") for h in headings]
+            assert not anchor or anchor in [slug(heading) for heading in headings]
     assert all(f"(docs/{page.name})" in read(README) for page in PAGES)
 
 
