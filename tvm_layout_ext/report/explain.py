@@ -8,12 +8,13 @@ from typing import Any
 
 import tvm
 
-from ..ir.tensor import op_name, tensor
+from ..ir.graph import Value
+from ..ir.tensor import op_name
 from ..layout.plan import Plan, size
 from ..layout.requests import CONVOLUTIONS, Requests, read_requests
 from ..optimization import convert
 from ..precision.plan import Plan as CastPlan
-from .causes import cause_of_cast, cause_of_copy, operator_of
+from .causes import Cause, cause_of_cast, cause_of_copy, operator_of
 from .counting import Counts, count_for_tvm, is_copy
 from .dot import byte_size, draw, name_of, printable
 
@@ -78,23 +79,22 @@ def _section(title: str, items: Sequence[Remaining | Unconverted]) -> list[str]:
     return lines
 
 
+def _remaining(value: Value, cause: Cause) -> Remaining:
+    return Remaining(name_of(value), str(value.tensor), size(value), *cause)
+
+
 def _copies(plan: Plan) -> Iterator[Remaining]:
     for producer, reader in plan.copies():
-        value, cause = producer.ref.value, cause_of_copy(plan, producer, reader)
-        yield Remaining(name_of(value), str(value.tensor), size(value), *cause)
+        yield _remaining(producer.ref.value, cause_of_copy(plan, producer, reader))
     for step in plan.graph.steps:
         call = step.binding.value
         if not step.is_alias and is_copy(call) and not step.tree.value.is_free:
-            name, result = name_of(step.tree.value), tensor(call)
-            yield Remaining(
-                name, str(result), result.nbytes, op_name(call), "it is the model's own"
-            )
+            yield _remaining(step.tree.value, Cause(op_name(call), "it is the model's own"))
 
 
 def _casts(plan: CastPlan) -> Iterator[Remaining]:
     for cast in plan.casts():
-        value = cast.value
-        yield Remaining(name_of(value), str(value.tensor), size(value), *cause_of_cast(plan, cast))
+        yield _remaining(cast.value, cause_of_cast(plan, cast))
 
 
 def _unconverted(plan: Plan, requests: Requests) -> Iterator[Unconverted]:
