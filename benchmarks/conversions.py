@@ -11,6 +11,7 @@ import models
 import onnx
 import tvm
 from tvm import relax
+from tvm_layout_ext.running import Runner
 
 import tvm_layout_ext as tle
 from tvm_layout_ext.ir.bindings import all_bindings
@@ -18,7 +19,6 @@ from tvm_layout_ext.ir.tensor import op_name
 from tvm_layout_ext.layout.requests import CONVOLUTIONS, read_requests
 from tvm_layout_ext.pipeline import lower, read_target
 from tvm_layout_ext.report.counting import count, count_for_tvm, prepare_as_tvm_would
-from tvm_layout_ext.running import Runner
 
 REQUESTS = read_requests("channels_last")
 

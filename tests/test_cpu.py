@@ -17,7 +17,7 @@ from tvm.target import Target
 import tvm_layout_ext as tle
 from tvm_layout_ext import cpu
 from tvm_layout_ext.cpu.machine import Machine, host_target
-from tvm_layout_ext.running import Runner
+from tvm_layout_ext.ir.runner import Runner
 
 AVX2 = Target({"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "haswell"})
 AVX512 = Target({"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "skylake-avx512"})

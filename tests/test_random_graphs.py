@@ -16,12 +16,12 @@ from tvm.relax import op
 from tvm.relax.op import nn
 
 import tvm_layout_ext as tle
+from tvm_layout_ext.ir.runner import Runner
 from tvm_layout_ext.ir.tensor import tensor
-from tvm_layout_ext.layout.plan import Plan
+from tvm_layout_ext.layout.plan import LayoutPlan
 from tvm_layout_ext.layout.planner import minimize
 from tvm_layout_ext.layout.signature import Decline
 from tvm_layout_ext.layout.value import Layout
-from tvm_layout_ext.running import Runner
 
 pytestmark = pytest.mark.filterwarnings("ignore::tvm_layout_ext.LayoutWarning")
 
@@ -146,7 +146,7 @@ def test_plan_layout_settles_and_never_copies_more(graph, layouts):
 
 @given(graphs(PLAIN))
 def test_the_choice_between_two_layouts_is_exact(graph):
-    plan = Plan(graph.mod["main"].body, (), NHWC)
+    plan = LayoutPlan(graph.mod["main"].body, (), NHWC)
     assume(len(plan.flexible) <= 10)
     minimize(plan)
     planned, options = plan.cost()[0], []

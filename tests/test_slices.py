@@ -12,7 +12,7 @@ from tvm.script import ir as I
 from tvm.script import relax as R
 
 import tvm_layout_ext as tle
-from tvm_layout_ext.running import Runner
+from tvm_layout_ext.ir.runner import Runner
 
 BIG = 2**63 - 1
 CUTS = [(3, 1, 1), (1, 3, -1), (4, 0, 2), (0, 4, -3), (-1, 2, 1), (2, 2, 1), (9, 99, 1)]

@@ -6,10 +6,10 @@ from . import compat  # noqa: F401  (first, to check TVM's version)
 from . import transform
 from .layout.requests import LayoutWarning
 from .layout.signature import Decline, Signature
-from .optimization import optimize
-from .pipeline import compile
+from .pipeline import compile, optimize
 from .pipeline import register_pipeline as _register_pipeline
-from .plugin import install, layout_rule, status, stock, uninstall
+from .plugin.install import install, layout_rule, status, stock, uninstall
+from .read import load
 from .report.explain import explain
 from .verification import verify
 
@@ -22,6 +22,7 @@ __all__ = [
     "explain",
     "install",
     "layout_rule",
+    "load",
     "optimize",
     "status",
     "stock",

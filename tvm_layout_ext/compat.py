@@ -70,6 +70,10 @@ def assertion(condition: tvm.ir.Expr, message: str) -> tirx.Stmt:
     return make(condition, _StringImm("ValueError"), [_StringImm(message)], None)
 
 
+def dict_attrs(**values: Any) -> Any:
+    return tvm.ir.make_node("ir.DictAttrs", **values)
+
+
 def attribute_values(attrs: Any) -> dict[str, Any]:
     fields = attrs.__tvm_ffi_type_info__.fields if attrs is not None else ()
     return {field.name: getattr(attrs, field.name) for field in fields}

@@ -1,68 +1,140 @@
-"""`compile`: from an importer's module to an executable."""
+"""The whole way of a module, from a reader's result to an executable, as named stages."""
 
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import tvm
 from tvm import relax
 from tvm.target import Target
 
-from .layout.requests import Requests
-from .optimization import optimize
+from .cpu import guards
+from .cpu import passes as cpu
+from .cpu.machine import host_target
+from .ir.memory import guard_memory
+from .ir.runner import require_module
+from .layout.plan import LayoutPlan
+from .layout.plan_layout import plan_layout
+from .layout.requests import Requests, read_requests
+from .precision.autocast import auto_cast, read_settings
+from .precision.nodes import Settings
+from .precision.plan import CastPlan
+from .simplify import simplify, tidy
 
 PIPELINE_NAME = "layout_ext"
+TargetLike = Target | str | dict[str, Any] | None
 
 
-def read_target(target: Any) -> Target:
-    from .cpu.machine import host_target
-
+def read_target(target: TargetLike) -> Target:
     return host_target() if target is None else Target(target)
 
 
-def lower(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
-    """All the Relax passes that follow `optimize`."""
-    from .cpu.pipeline import finalize, schedule  # here, to keep the package's import quick
+@dataclass(frozen=True)
+class Job:
+    """What the user asked for. Without a target, the result stays operator-level Relax."""
 
-    mod = relax.transform.LambdaLift()(mod)
-    if target.kind.name == "llvm":
-        return finalize(schedule(mod, target), target)
-    # As tvm.compile chooses.
-    default = (
-        relax.get_default_pipeline(target)
-        if "gpu" in target.keys
-        else relax.get_pipeline("default")
-    )
-    with target:
-        return default(mod)
+    requests: Requests
+    narrowing: Settings | None
+    target: Target | None = None
+    on_plan: Callable[[LayoutPlan | CastPlan], None] | None = None
+    on_stage: Callable[[str], None] = lambda _: None
 
+    @staticmethod
+    def of(layout: str | Requests | None, dtype: str | None, **rest: Any) -> "Job":
+        narrowing = None if dtype in (None, "float32") else read_settings(str(dtype), "float32", ())
+        return Job({} if layout is None else read_requests(layout), narrowing, **rest)
 
-def build(
-    mod: tvm.IRModule,
-    target: Any,
-    layout: str | Requests | None,
-    dtype: str | None,
-    on_stage: Callable[[str], None] = lambda _: None,
-) -> Any:
-    target = read_target(target)
-    on_stage("optimizing")
-    mod = optimize(mod, layout, dtype)
-    on_stage("scheduling")
-    mod = lower(mod, target)
-    on_stage("generating code")
-    return tvm.compile(mod, target, relax_pipeline=None)
+    @property
+    def is_for_cpu(self) -> bool:
+        return self.target is not None and self.target.kind.name == "llvm"
 
 
-def compile(mod: tvm.IRModule, target: Any = None, dtype: str | None = None) -> Any:
+class Stage(NamedTuple):
+    name: str
+    run: Callable[[tvm.IRModule, Job], tvm.IRModule]
+    applies: Callable[[Job], object] = lambda _: True
+
+
+def _on_cpu(name: str, run: Callable[[tvm.IRModule, Target], tvm.IRModule]) -> Stage:
+    return Stage(name, lambda mod, job: run(mod, job.target), lambda job: job.is_for_cpu)
+
+
+def _plan_layout(mod: tvm.IRModule, job: Job) -> tvm.IRModule:
+    return tidy(plan_layout(mod, job.requests, job.on_plan))
+
+
+def _plan_precision(mod: tvm.IRModule, job: Job) -> tvm.IRModule:
+    assert job.narrowing is not None
+    return tidy(auto_cast(mod, job.narrowing, on_plan=job.on_plan))
+
+
+def _lower_as_tvm_would(mod: tvm.IRModule, job: Job) -> tvm.IRModule:
+    assert job.target is not None
+    is_gpu = "gpu" in job.target.keys
+    with job.target:
+        return (
+            relax.get_default_pipeline(job.target) if is_gpu else relax.get_pipeline("default")
+        )(mod)
+
+
+STAGES = [
+    Stage("simplifying", lambda mod, _: simplify(mod)),
+    Stage("planning the layout", _plan_layout),
+    Stage("planning the precision", _plan_precision, lambda job: job.narrowing),
+    Stage("guarding memory", lambda mod, _: guard_memory(mod), lambda job: not job.is_for_cpu),
+    Stage(
+        "lifting functions",
+        lambda mod, _: relax.transform.LambdaLift()(mod),
+        lambda job: job.target,
+    ),
+    _on_cpu("adding run-time checks", lambda mod, _: guards.add_guards(mod)),
+    _on_cpu("lowering operators", cpu.legalize),
+    _on_cpu("fusing", cpu.fuse),
+    _on_cpu("scheduling", cpu.schedule),
+    _on_cpu("planning memory", cpu.finalize),
+    Stage("lowering", _lower_as_tvm_would, lambda job: job.target and not job.is_for_cpu),
+]
+
+
+def run(mod: tvm.IRModule, job: Job, until: str | None = None) -> tvm.IRModule:
+    """The module after all the stages that apply, or after the one named."""
+    require_module(mod)
+    for stage in STAGES:
+        if stage.applies(job):
+            job.on_stage(stage.name)
+            mod = stage.run(mod, job)
+        if stage.name == until:
+            break
+    return mod
+
+
+def build(mod: tvm.IRModule, job: Job) -> Any:
+    mod = run(mod, job)
+    job.on_stage("generating code")
+    return tvm.compile(mod, job.target, relax_pipeline=None)
+
+
+def optimize(
+    mod: tvm.IRModule, layout: str | Requests | None = "channels_last", dtype: str | None = None
+) -> tvm.IRModule:
+    """Clean up a module for inference, plan its layout, cast it to `dtype`, and fold its weights.
+
+    `layout` is what PlanLayout takes; None requests no layout.
+    """
+    return run(mod, Job.of(layout, dtype))
+
+
+def compile(mod: tvm.IRModule, target: TargetLike = None, dtype: str | None = None) -> Any:
     """Optimize, fuse, schedule and build. Without a target, for this CPU."""
-    return build(mod, target, "channels_last", dtype)
+    return build(mod, Job.of("channels_last", dtype, target=read_target(target)))
 
 
-def _pipeline(target: Any = None, dtype: str | None = None) -> tvm.transform.Pass:
-    def run(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
+def _pipeline(target: TargetLike = None, dtype: str | None = None) -> tvm.transform.Pass:
+    def apply(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
         chosen = Target.current(allow_none=True) if target is None else target
-        return lower(optimize(mod, dtype=dtype), read_target(chosen))
+        return run(mod, Job.of("channels_last", dtype, target=read_target(chosen)))
 
-    return tvm.transform.module_pass(run, opt_level=0, name=PIPELINE_NAME)
+    return tvm.transform.module_pass(apply, opt_level=0, name=PIPELINE_NAME)
 
 
 def register_pipeline() -> None:

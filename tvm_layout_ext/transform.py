@@ -4,13 +4,12 @@ from collections.abc import Callable, Iterable, Sequence
 
 import tvm
 
-from .cleanup.raise_ops import raise_ops
-from .cleanup.simplify_slices import simplify_slices
 from .ir.memory import guard_memory
+from .ir.runner import Inputs
+from .layout.plan_layout import plan_layout
 from .layout.requests import Requests, read_requests
-from .layout.rewriter import plan_layout
 from .precision.autocast import Keep, auto_cast, read_settings
-from .running import Inputs
+from .simplify import raise_ops, simplify_slices
 
 __all__ = ["AutoCast", "PlanLayout", "RaiseOps", "SimplifySlices"]
 

@@ -7,8 +7,8 @@ import numpy as np
 import tvm
 
 from .ir.bindings import all_bindings, functions
+from .ir.runner import Inputs, Runner, random_inputs
 from .ir.tensor import tensors
-from .running import Inputs, Runner, random_inputs
 
 # Relative to an output's largest value, by the narrowest type that a module computes in.
 _TOLERANCES = {"bfloat16": 1e-1, "float16": 2e-2}

@@ -9,9 +9,9 @@ from tvm import tirx
 from tvm.ir import Expr, Var
 
 from ..compat import Analyzer, intrinsic_name
-from ..ir.kernel import conjuncts, find_all, variables
 from ..ir.tensor import Extent, plain, substitute
-from . import emit
+from ..kernel import emit
+from ..kernel.stages import conjuncts, find_all, variables
 from .machine import Machine
 from .nests import Nest
 

@@ -11,9 +11,9 @@ from tvm import tirx
 from tvm.ir import Expr, Var
 
 from ..compat import Analyzer, Block, Load, loaded_buffer
-from ..ir.kernel import Stage, find_all, read_kernel, reads_in_place, replace_loads, variables
 from ..ir.tensor import Extent, estimate_elements, int64, substitute
-from . import emit
+from ..kernel import emit
+from ..kernel.stages import Stage, find_all, read_kernel, reads_in_place, replace_loads, variables
 from .vector_math import vectorizable
 
 _COMBINERS = (tirx.Add, tirx.Mul, tirx.Max, tirx.Min)

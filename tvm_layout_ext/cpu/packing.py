@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 from tvm import relax, te
 
-from .. import registry
 from ..compat import Constant
 from ..ir.constants import from_numpy, to_numpy
+from ..ir.operators import CONVOLUTIONS, attribute
 from ..ir.tensor import Extent, op_name, tensor
-from ..layout.requests import CONVOLUTIONS
-from ..lowering.convolution import convolve
-from ..lowering.named_axes import Index
+from ..plugin.lowering.convolution import convolve
+from ..plugin.lowering.named_axes import Index
 from .machine import Machine
 from .transposed import by_phases
 
@@ -89,9 +88,7 @@ def lowerings(machine: Machine) -> dict[str, Callable[..., relax.Expr]]:
         weight = call.args[1]
         is_packable = isinstance(weight, Constant) and not tensor(weight).is_empty
         lowered = packing(machine, bb, call) if is_packable else None
-        return (
-            registry.current(op_name(call), "FLegalize")(bb, call) if lowered is None else lowered
-        )
+        return attribute(op_name(call), "FLegalize")(bb, call) if lowered is None else lowered
 
     packings = {"relax.matmul": _matmul} | dict.fromkeys(CONVOLUTIONS, _convolution)
     return {name: functools.partial(lower, packing) for name, packing in packings.items()}

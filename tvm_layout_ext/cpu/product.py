@@ -15,9 +15,9 @@ from tvm import tirx
 from tvm.ir import Expr, Var
 
 from ..compat import Load, loaded_buffer
-from ..ir.kernel import find_all, shape_of, variables
 from ..ir.tensor import Extent, equals, estimate_elements, plain, substitute
-from . import emit
+from ..kernel import emit
+from ..kernel.stages import find_all, shape_of, variables
 from .machine import Machine
 from .nests import Nest, Reduction, simplified, without_cast
 

@@ -7,8 +7,8 @@ from tvm.s_tir import dlight
 from tvm.target import Target
 
 from ..compat import Block, BlockRealize
-from ..ir.kernel import variables
-from . import emit
+from ..kernel import emit
+from ..kernel.stages import variables
 from .elementwise import emit_elementwise
 from .machine import Machine
 from .nests import Nest, read_nests

@@ -11,8 +11,8 @@ import numpy as np
 from tvm import relax, te
 
 from ..ir.constants import from_numpy
+from ..ir.operators import windows
 from ..ir.tensor import tensor
-from ..lowering.convolution import windows
 
 
 def by_phases(

@@ -9,7 +9,7 @@ from tvm import tirx
 from tvm.ir import Expr
 
 from ..compat import intrinsic_name
-from .emit import let
+from ..kernel.emit import let
 
 
 def _f32(value: float) -> Expr:

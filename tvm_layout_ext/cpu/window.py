@@ -13,9 +13,9 @@ from tvm import tirx
 from tvm.ir import Expr, Var
 
 from ..compat import Load
-from ..ir.kernel import find_all, split_guard, variables
 from ..ir.tensor import Extent, equals, estimate_elements, plain, substitute
-from . import emit
+from ..kernel import emit
+from ..kernel.stages import find_all, split_guard, variables
 from .machine import Machine
 from .nests import Nest, Reduction, simplified, without_cast
 from .vector_math import vectorizable

@@ -5,9 +5,6 @@ from collections.abc import Callable, Iterator
 import tvm
 from tvm import relax
 
-from ..compat import Constant
-from .constants import Constants
-
 
 def functions(mod: tvm.IRModule) -> list[tuple[tvm.ir.GlobalVar, relax.Function]]:
     found = [item for item in mod.functions_items() if isinstance(item[1], relax.Function)]
@@ -73,52 +70,3 @@ def map_scopes(
                 bindings[index], is_same = with_value(binding, new_value), False
         blocks.append(type(block)(bindings))
     return rewrite(expr if is_same else relax.SeqExpr(blocks, expr.body))
-
-
-class Scope:
-    """What is known where a binding is being rewritten."""
-
-    def __init__(self, builder: relax.BlockBuilder) -> None:
-        self.builder = builder
-        self.constants = Constants()
-
-
-Rewrite = Callable[[relax.Call, Scope], relax.Expr | None]
-
-
-@relax.expr_functor.mutator
-class _CallRewriter(relax.PyExprMutator):
-    def __init__(self, mod: tvm.IRModule, rewrite: Rewrite) -> None:
-        super().__init__(mod)
-        self.rewrite, self.scope, self.changed = rewrite, Scope(self.builder_), False
-        self.literals: dict[relax.Var, relax.Expr] = {}  # written in place at each use
-
-    def visit_var_(self, var: relax.Var) -> relax.Expr:
-        if var in self.literals:
-            return self.literals[var]
-        renamed = self.get_var_remap(var)
-        return var if renamed is None else renamed
-
-    visit_dataflow_var_ = visit_var_
-
-    def visit_var_binding_(self, binding: relax.VarBinding) -> None:
-        var, value = binding.var, self.visit_expr(binding.value)
-        if isinstance(value, relax.Call) and (new := self.rewrite(value, self.scope)) is not None:
-            value, self.changed = self.builder_.normalize(new), True
-            if isinstance(value, Constant | relax.ShapeExpr):
-                self.literals[var] = value
-            if isinstance(value, relax.Var) and isinstance(var, relax.DataflowVar):
-                self.set_var_remap(var, value)
-                return
-        if not value.same_as(binding.value) and value.ty != var.ty:
-            var = type(var)(var.name, value.ty)
-            self.set_var_remap(binding.var, var)
-        self.builder_.emit_normalized(relax.VarBinding(var, value))
-        self.scope.constants.record(var, value)
-
-
-def rewrite_calls(mod: tvm.IRModule, func: relax.Function, rewrite: Rewrite) -> relax.Function:
-    """Replace each call for which `rewrite` gives an expression, and drop what that leaves dead."""
-    rewriter = _CallRewriter(mod, rewrite)
-    result = rewriter.visit_expr(func)
-    return relax.analysis.remove_all_unused(result) if rewriter.changed else func

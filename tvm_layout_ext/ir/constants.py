@@ -1,14 +1,28 @@
-"""Values that are known at compile time."""
+"""The one policy for what is constant and what folds, and the values known at compile time."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import tvm
-from tvm import relax
+from tvm import relax, tirx
 
 from ..compat import Constant, constant_data
-from .tensor import op_name, plain, tensor
+from ..errors import Decline
+from .evaluate import EVALUATED, Sizes, evaluate, objects, typed
+from .operators import qualified
+from .requirements import index_limits
+from .tensor import op_name, tensor, tensors
+
+# A result of more elements folds only if it is not much larger than its operands.
+_ALWAYS_FOLDED = 1 << 16
+# Shapes, bounds and paddings are short. No longer tensor is followed symbolically.
+_MOST_SYMBOLS = 64
+# Quantized weights stay narrow; external code generators look for them too.
+_NEVER_FOLDED = {"relax.dequantize"}
+# Where NumPy declines one of these, the call is still valid.
+_FOLDED_BY_TVM_TOO = set(qualified("arange max min prod sum"))
 
 
 def to_numpy(constant: relax.Expr) -> np.ndarray:
@@ -16,129 +30,173 @@ def to_numpy(constant: relax.Expr) -> np.ndarray:
 
 
 def from_numpy(array: Any) -> relax.Expr:
+    if not np.size(array):  # a library that holds an empty constant does not load
+        return relax.BlockBuilder().normalize(relax.op.zeros(array.shape, array.dtype.name))
     return relax.const(tvm.runtime.tensor(np.asarray(array, order="C")))
 
 
-def _reshape(call: relax.Call, x: np.ndarray, *_: Any) -> np.ndarray:
-    return x.reshape(tensor(call).shape)
+def is_literal(expr: relax.Expr) -> bool:
+    if isinstance(expr, relax.Tuple):
+        return all(map(is_literal, expr.fields))
+    if isinstance(expr, relax.ShapeExpr):
+        return all(map(is_literal, expr.values))
+    return isinstance(expr, Constant | tirx.IntImm | tirx.FloatImm)
 
 
-def _ufunc(name: str) -> Callable[..., Any]:
-    return lambda _, *args: getattr(np, name)(*args)
+def keeps_constant(call: relax.Expr) -> bool:
+    """Whether the result of a call on constants counts as a constant, and so costs no time."""
+    results = tensors([call]) if op_name(call) else []
+    if not results or not all(result.is_static for result in results):
+        return False
+    elements = sum(result.elements for result in results)
+    if elements > _ALWAYS_FOLDED and elements > 2 * sum(t.elements for t in tensors(call.args)):
+        return False
+    return not relax.analysis.contains_impure_call(call)
 
 
-def _take(call: relax.Call, x: np.ndarray, indices: np.ndarray) -> np.ndarray:
-    mode = "clip" if call.attrs.mode == "clip" else "wrap"
-    return x.take(indices, call.attrs.axis, mode=mode)  # type: ignore[call-overload]
-
-
-# TVM's FoldConstant compiles a kernel for each operator and shape, which takes seconds for the
-# weights of one model. NumPy does the operators that importers apply to constants.
-_NUMPY: dict[str, Callable[..., Any]] = {
-    "astype": lambda _, x: x,
-    "broadcast_to": lambda call, x, _: np.broadcast_to(x, tensor(call).shape),
-    "permute_dims": lambda call, x: x.transpose(call.attrs.axes and list(call.attrs.axes)),
-    "shape_to_tensor": lambda _, shape: np.array(shape),
-    "take": _take,
-    "tile": lambda call, x: np.tile(x, list(call.attrs.repeats)),
-    "divide": lambda _, a, b: a / b if a.dtype.kind not in "iu" else (a - np.fmod(a, b)) // b,
-    **dict.fromkeys(("reshape", "expand_dims", "squeeze", "flatten"), _reshape),
-    **{name: _ufunc(name) for name in ("abs", "add", "subtract", "multiply", "sqrt", "arange")},
-    **{name: _ufunc(name) for name in ("isnan", "less", "where")},
-}
-
-
-def _python_value(arg: relax.Expr) -> Any:
-    if isinstance(arg, Constant):
-        return to_numpy(arg)
-    return list(map(plain, arg.values)) if isinstance(arg, relax.ShapeExpr) else arg.value
-
-
-def _fold_with_tvm(call: relax.Call) -> relax.Expr | None:
+def _fold_with_tvm(call: relax.Call) -> Any:
     builder = relax.BlockBuilder()
     with builder.function("main", []):
         with builder.dataflow():
             result = builder.emit_output(call)
         builder.emit_func_output(result)
     folded = relax.transform.FoldConstant()(builder.get())["main"].body.body
-    return folded if isinstance(folded, Constant) else None
+    return to_numpy(folded) if isinstance(folded, Constant) else None
 
 
-def _is_literal(expr: relax.Expr) -> bool:
-    if isinstance(expr, relax.Tuple):
-        return all(map(_is_literal, expr.fields))
-    if isinstance(expr, relax.ShapeExpr):
-        return all(map(_is_literal, expr.values))
-    return isinstance(expr, Constant | tvm.tirx.IntImm | tvm.tirx.FloatImm)
+def _literal(value: Any) -> relax.Expr:
+    return relax.Tuple(list(map(_literal, value))) if isinstance(value, list) else from_numpy(value)
 
 
-def _is_foldable(expr: relax.Expr) -> bool:
-    return (
-        bool(op_name(expr))
-        and isinstance(expr.ty, relax.TensorType)
-        and tensor(expr).is_static
-        and not relax.analysis.contains_impure_call(expr)
-    )
+def _is_numeric(value: Any) -> bool:
+    if isinstance(value, list):
+        return all(map(_is_numeric, value))
+    return value is not None and value.dtype != object
 
 
-def fold(call: relax.Expr) -> relax.Expr | None:
-    """The constant that an operator gives when all its arguments are literal."""
-    if not _is_foldable(call) or not all(map(_is_literal, call.args)):
-        return None
-    compute = _NUMPY.get(op_name(call).removeprefix("relax."))
-    if compute is None:
-        return _fold_with_tvm(call)
-    with np.errstate(all="ignore"):
-        result = compute(call, *map(_python_value, call.args))
-        return from_numpy(np.asarray(result).astype(tensor(call).dtype, copy=False))
+def _is_short(expr: relax.Expr) -> bool:
+    return all(t.is_static and t.elements <= _MOST_SYMBOLS for t in tensors([expr]))
+
+
+def _parts(expr: relax.Expr) -> list[relax.Expr]:
+    if isinstance(expr, relax.Call):
+        return list(expr.args)
+    if isinstance(expr, relax.TupleGetItem):
+        return [expr.tuple_value]
+    return list(expr.fields) if isinstance(expr, relax.Tuple) else []
 
 
 class Constants:
-    """Evaluates, on request, the variables that depend on constants alone."""
+    """Evaluates, on request, the variables that depend only on constants and on extents."""
 
     def __init__(self) -> None:
+        self.sizes = Sizes()
+        self._constant: set[relax.Var] = set()
         self._pending: dict[relax.Var, relax.Expr] = {}
-        self._values: dict[relax.Var, relax.Expr | None] = {}
+        self._values: dict[relax.Var, Any] = {}
 
     def record(self, var: relax.Var, value: relax.Expr) -> None:
         """Call for each binding, in order."""
         if self.is_constant(value):
-            self._pending[var] = value
+            self._constant.add(var)
+        elif (isinstance(value, relax.Call) and op_name(value) not in EVALUATED) or not _is_short(
+            var
+        ):
+            return
+        self._pending[var] = value
+
+    def learn(self, var: relax.Expr, values: list[Any]) -> None:
+        """Record the symbols that were given to the elements of a short tensor."""
+        self._values[var] = objects(values).reshape(tensor(var).shape)
+
+    @contextlib.contextmanager
+    def branch(self) -> Iterator[None]:
+        """Symbols that are learnt in a branch are not defined after it."""
+        known = dict(self._values)
+        try:
+            yield
+        finally:
+            self._values = known
 
     def is_constant(self, expr: relax.Expr) -> bool:
-        if isinstance(expr, relax.Tuple):
-            return all(map(self.is_constant, expr.fields))
-        if op_name(expr):
-            return all(map(self.is_constant, expr.args)) and _is_foldable(expr)
-        return expr in self._pending or _is_literal(expr)
-
-    def value(self, expr: relax.Expr) -> relax.Expr | None:
-        """`expr` as a literal, if it has one."""
-        if not self.is_constant(expr):
-            return None
-        stack = list(relax.analysis.free_vars(expr))
-        while stack:
-            var = stack[-1]
-            needed = [
-                v for v in relax.analysis.free_vars(self._pending[var]) if v not in self._values
-            ]
-            if needed:
-                stack += needed
-            elif stack.pop() not in self._values:
-                self._values[var] = self._evaluate(self._pending[var])
-        return self._evaluate(expr)
+        if isinstance(expr, relax.Tuple | relax.TupleGetItem):
+            return all(map(self.is_constant, _parts(expr)))
+        if isinstance(expr, relax.Call):
+            return all(map(self.is_constant, expr.args)) and keeps_constant(expr)
+        return expr in self._constant or is_literal(expr)
 
     def array(self, expr: relax.Expr) -> np.ndarray | None:
-        value = self.value(expr)
-        return to_numpy(value) if isinstance(value, Constant) else None
+        """The numbers in a tensor, if all are known."""
+        value = self._value(expr)
+        return value if isinstance(value, np.ndarray) and _is_numeric(value) else None
 
-    def _evaluate(self, expr: relax.Expr) -> relax.Expr | None:
-        if not isinstance(expr, relax.Call | relax.Tuple):
-            return self._values.get(expr, expr)
-        is_call = isinstance(expr, relax.Call)
-        parts = [self._evaluate(part) for part in (expr.args if is_call else expr.fields)]
+    def elements(self, expr: relax.Expr) -> list[Any] | None:
+        """Those of a short tensor: each a number, a symbolic expression, or None if unknown."""
+        value = self._value(expr)
+        return value.ravel().tolist() if isinstance(value, np.ndarray) else None
+
+    def fold(self, call: relax.Call) -> relax.Expr:
+        """The literal that takes the place of a call. Raises Decline."""
+        if op_name(call) in _NEVER_FOLDED:
+            raise Decline("quantized weights stay narrow")
+        if not all(map(is_literal, call.args)) or not keeps_constant(call):
+            raise Decline("its result is no constant")
+        if any(result.is_empty for result in tensors([call])):
+            raise Decline("no constant is empty")
+        if not _is_numeric(value := self._compute(call)):
+            raise Decline("it cannot be computed ahead of time")
+        return _literal(value)
+
+    def _value(self, expr: relax.Expr) -> Any:
+        stack = self._missing(expr)  # no recursion, since chains are as long as the graph
+        while stack:
+            if missing := self._missing(self._pending[stack[-1]]):
+                stack += missing
+            elif (var := stack.pop()) not in self._values:
+                self._values[var] = self._compute(self._pending[var])
+        return self._compute(expr)
+
+    def _missing(self, expr: relax.Expr) -> list[relax.Var]:
+        if isinstance(expr, relax.Var):
+            return [expr] if expr in self._pending and expr not in self._values else []
+        return [var for part in _parts(expr) for var in self._missing(part)]
+
+    def _compute(self, expr: relax.Expr) -> Any:
+        """An array, a list for a tuple, or None."""
+        value = self._apply(expr)
+        if value is None and isinstance(expr.ty, relax.TensorType) and _is_short(expr):
+            return np.full(tensor(expr).shape, None)
+        return value
+
+    def _apply(self, expr: relax.Expr) -> Any:
+        if isinstance(expr, Constant):
+            return to_numpy(expr)
+        if isinstance(expr.ty, relax.ShapeType) and expr.ty.values is not None:
+            for extent in (shape := objects(expr.ty.values)):
+                self.sizes.add(extent)
+            return typed(shape, "int64")
+        if isinstance(expr, tirx.IntImm | tirx.FloatImm):
+            return np.asarray(expr.value).astype(str(expr.ty))
+        if isinstance(expr, relax.Var):
+            return self._values.get(expr)
+        parts = list(map(self._compute, _parts(expr)))
+        if isinstance(expr, relax.TupleGetItem):
+            return None if parts[0] is None else parts[0][expr.index]
         if any(part is None for part in parts):
             return None
-        if not is_call:
-            return relax.Tuple(parts)
-        return fold(relax.Call(expr.op, parts, expr.attrs, expr.ty_args, ret_ty=expr.ty))
+        if not op_name(expr):
+            return parts if isinstance(expr, relax.Tuple) else None
+        if op_name(expr) in EVALUATED and all(t.is_static for t in tensors([expr])):
+            try:
+                return evaluate(expr, parts, self.sizes)
+            except Decline:
+                if op_name(expr) not in _FOLDED_BY_TVM_TOO:
+                    return None
+        if not _is_numeric(parts) or not keeps_constant(expr):
+            return None
+        # TVM's kernel would read foreign memory; the compiled model reports the index.
+        if (indexing := index_limits(expr)) and not indexing.admits(parts[indexing.argument]):
+            return None
+        pairs = zip(expr.args, parts, strict=True)
+        args = [arg if is_literal(arg) or not tensors([arg]) else _literal(v) for arg, v in pairs]
+        return _fold_with_tvm(relax.Call(expr.op, args, expr.attrs, expr.ty_args, ret_ty=expr.ty))

@@ -11,10 +11,9 @@ from tvm import relax
 
 from ..compat import Constant
 from .bindings import with_value
+from .constants import keeps_constant
+from .operators import may_mutate
 from .tensor import Tensor, op_name, permutation, tensor_types
-
-_IN_PLACE = {"relax.call_tir_inplace", "relax.call_inplace_packed"}
-_READ_ONLY = {"relax.print", "relax.assert_op"}
 
 
 @dataclass(eq=False)
@@ -79,20 +78,13 @@ def weights_of(func: relax.Function) -> set[relax.Var]:
     return set() if count is None else set(list(func.params)[int(count) :])
 
 
-def _may_mutate(value: relax.Expr, is_dataflow: bool) -> bool:
-    name = op_name(value)
-    if is_dataflow or name in _IN_PLACE or name in _READ_ONLY:
-        return name in _IN_PLACE
-    return not isinstance(value, relax.Function) and relax.analysis.contains_impure_call(value)
-
-
 def _bindings(body: relax.SeqExpr) -> Iterator[tuple[relax.Binding, int, bool]]:
     """Each binding, its block, and whether it may write to a tensor."""
     for index, block in enumerate(body.blocks):
         is_dataflow = isinstance(block, relax.DataflowBlock)
         for binding in block.bindings:
             value = binding.value
-            mutates = _may_mutate(value, is_dataflow)
+            mutates = may_mutate(value, is_dataflow)
             if isinstance(binding, relax.MatchCast) and not isinstance(value, relax.Var):
                 var = (relax.DataflowVar if is_dataflow else relax.Var)("unbound", value.ty)
                 yield relax.VarBinding(var, value), index, mutates
@@ -189,6 +181,9 @@ class Graph:
             return
         step.args, step.operands = trees, operands
         is_free = bool(operands) and all(ref.value.is_free for ref in operands)
+        is_free = is_free and (
+            isinstance(step.binding, relax.MatchCast) or keeps_constant(step.binding.value)
+        )
         for result_type, tensor in zip(types, results, strict=True):
             elements = self._elements(step, tensor)
             name = None if is_tuple else var
@@ -215,11 +210,8 @@ class Graph:
         if isinstance(ty := var.ty, relax.TensorType):
             tensor = Tensor.of(ty)
             trees = [self._trees.get(v) for v in used]
-            is_free = (
-                bool(op_name(value))
-                and tensor.is_static
-                and all(isinstance(tree, Ref) and tree.value.is_free for tree in trees)
-            )
+            is_free = all(isinstance(tree, Ref) and tree.value.is_free for tree in trees)
+            is_free = is_free and keeps_constant(value)
             step.tree = Ref(Value(ty, tensor, tensor.elements, var, is_free, step))
 
     def _keep(self, expr: relax.Expr, reader: relax.Expr) -> list[relax.Var]:

@@ -15,6 +15,7 @@ Extent = Any
 
 # What a symbolic extent counts as wherever sizes are compared.
 NOMINAL_EXTENT = 32
+LARGEST_EXTENT = 2**40
 
 
 class Tensor(NamedTuple):

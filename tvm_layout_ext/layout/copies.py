@@ -5,6 +5,7 @@ import functools
 import tvm
 from tvm import relax, tirx
 
+from ..ir.extents import reshape
 from ..ir.tensor import Tensor, int64
 from .value import Dim, Layout
 
@@ -37,9 +38,7 @@ def convert(expr: relax.Expr, tensor: Tensor, have: Layout, want: Layout) -> rel
     if have == want:
         return expr
     if tensor.has_shape and not have.moves_data(want, tensor):
-        shape = relax.ShapeExpr(list(map(int64, want.shape(tensor.shape))))
-        # relax.op.reshape would read a zero extent as "keep this one".
-        return relax.Call(tvm.ir.Op.get("relax.reshape"), [expr, shape])
+        return reshape(expr, want.shape(tensor.shape))
     if have.blocks == want.blocks:
         return relax.op.permute_dims(expr, [have.index(dim) for dim in want])
     return relax.op.layout_transform(expr, _index_map(have, want))

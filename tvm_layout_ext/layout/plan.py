@@ -59,7 +59,7 @@ def _read_node(binding: relax.Binding, slots: list[Tensor]) -> Site | str | None
         return None
 
 
-class Plan:
+class LayoutPlan:
     """Starts with the requests met and all other calls as they were written."""
 
     def __init__(

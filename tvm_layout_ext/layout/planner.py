@@ -16,7 +16,7 @@ from ..ir.cut import Choice
 from ..ir.graph import Step, Value
 from . import greedy
 from .engine import Placement
-from .plan import Plan, Port, on_ref, size
+from .plan import LayoutPlan, Port, on_ref, size
 from .signature import Decline, Layouts
 from .value import Layout
 
@@ -33,7 +33,7 @@ def adopt(port: Port, layout: Layout) -> Placement:
     return site.as_written if layout.is_original else site.follow(port.slot, layout)
 
 
-def _choose_greedily(plan: Plan) -> None:
+def _choose_greedily(plan: LayoutPlan) -> None:
     for step in plan.flexible:
         have = []
         for ref in step.operands:
@@ -44,7 +44,7 @@ def _choose_greedily(plan: Plan) -> None:
         plan.placements[step] = greedy.options(step.node, have, free)[0]
 
 
-def _seeds(plan: Plan) -> Iterator[tuple[Step, Placement]]:
+def _seeds(plan: LayoutPlan) -> Iterator[tuple[Step, Placement]]:
     for ports in plan.ports.values():
         fixed = dict.fromkeys(plan.layout(p) for p in ports if p.step not in plan.flexible)
         for layout, port in itertools.product(fixed, ports):
@@ -55,7 +55,7 @@ def _seeds(plan: Plan) -> Iterator[tuple[Step, Placement]]:
         yield step, step.node.as_written
 
 
-def _spread(plan: Plan, start: Step, placement: Placement, is_full: set[Step]) -> Wave:
+def _spread(plan: LayoutPlan, start: Step, placement: Placement, is_full: set[Step]) -> Wave:
     """Where two paths disagree about a call, the larger tensor decides."""
     wave: Wave = {}
     queue: list[tuple[int, int, Value, Layout]] = []
@@ -80,7 +80,7 @@ def _spread(plan: Plan, start: Step, placement: Placement, is_full: set[Step]) -
     return wave
 
 
-def waves(plan: Plan) -> list[Wave]:
+def waves(plan: LayoutPlan) -> list[Wave]:
     found: list[Wave] = []
     offered: dict[Step, list[Layouts]] = collections.defaultdict(list)
     is_full: set[Step] = set()
@@ -95,7 +95,7 @@ def waves(plan: Plan) -> list[Wave]:
     return found
 
 
-def _improve(plan: Plan, wave: Wave) -> bool:
+def _improve(plan: LayoutPlan, wave: Wave) -> bool:
     moves = {s: new for s, new in wave.items() if new.layouts != plan.placements[s].layouts}
     values = dict.fromkeys(port.ref.value for step in moves for port in plan.flexible[step])
     before = plan.cost(values)
@@ -130,7 +130,7 @@ def _improve(plan: Plan, wave: Wave) -> bool:
     return False
 
 
-def minimize(plan: Plan) -> None:
+def minimize(plan: LayoutPlan) -> None:
     _choose_greedily(plan)
     candidates = waves(plan)
     while any([_improve(plan, wave) for wave in candidates]):  # noqa: C419  (all get their turn)

@@ -8,19 +8,13 @@ from collections.abc import Mapping, Sequence
 
 import tvm
 
-from ..names import check_op_name, nearest
+from ..errors import nearest
+from ..ir.operators import CONVOLUTIONS, SPATIAL, check_op_name
 from .engine import Placement, Site
 from .signature import Decline
 from .value import Layout
 
 Requests = Mapping[str, Sequence[str]]
-
-_SPATIAL = {1: "W", 2: "HW", 3: "DHW"}
-CONVOLUTIONS = {
-    f"relax.nn.conv{rank}d{suffix}": axes
-    for rank, axes in _SPATIAL.items()
-    for suffix in ("", "_transpose")
-}
 
 
 class LayoutWarning(UserWarning):
@@ -54,7 +48,7 @@ def _letters(op: str) -> list[str]:
     if op in CONVOLUTIONS:
         return [prefix + CONVOLUTIONS[op] for prefix in ("NC", "OI", "NC")]
     if match := re.fullmatch(r"relax\.(?:nn\.\w+_pool|image\.resize)([123])d", op):
-        return ["NC" + _SPATIAL[int(match[1])]] * 2
+        return ["NC" + SPATIAL[int(match[1])]] * 2
     return []
 
 

@@ -6,11 +6,9 @@ from typing import Any, NamedTuple
 
 from tvm import relax
 
+from ..errors import Decline as Decline
+from ..ir.operators import qualified
 from .value import Layout
-
-
-class Decline(Exception):
-    """Raised with the reason why an operator cannot run in a layout."""
 
 
 class Layouts(NamedTuple):
@@ -69,14 +67,14 @@ def rule(names: str) -> Callable[[Rule], Rule]:
     """Register a built-in rule for the Relax operators in a space-separated list."""
 
     def register(function: Rule) -> Rule:
-        RULES.update({f"relax.{name}": function for name in names.split()})
+        RULES.update(dict.fromkeys(qualified(names), function))
         return function
 
     return register
 
 
 def no_rule(names: str, reason: str) -> None:
-    NO_RULE.update({f"relax.{name}": reason for name in names.split()})
+    NO_RULE.update(dict.fromkeys(qualified(names), reason))
 
 
 def axes_of(expr: relax.Expr) -> list[int]:

@@ -6,23 +6,24 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 import tvm
 from tvm import relax
 
+from ..errors import suggestion
 from ..ir.bindings import all_bindings, functions, map_scopes, updated
 from ..ir.constants import Constants, from_numpy
 from ..ir.graph import Ref, Step, Value, weights_of
+from ..ir.operators import check_op_name
 from ..ir.rewriter import Rewriter
+from ..ir.runner import Inputs
 from ..ir.tensor import op_name
-from ..names import check_op_name, nearest
-from ..running import Inputs
 from . import ranges
 from .nodes import WIDE, Role, Settings, constant_of, narrow_call, with_dtype
-from .plan import Plan
+from .plan import CastPlan
 
 NARROW_TYPES = ("float16", "bfloat16")
 Keep = Iterable[str] | Callable[[relax.Call], bool]
 
 
 class _CastRewriter(Rewriter[str]):
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: CastPlan) -> None:
         super().__init__(plan.graph)
         self.plan, self.settings = plan, plan.settings
 
@@ -81,7 +82,7 @@ def _declare_narrow(
     entries = [(name, func) for name, func in functions(mod) if name not in called]
     known = {param.name for _, func in entries for param in func.params}
     for name in set(names) - known:
-        guess = f"; did you mean {nearest(name, known)!r}?" if known else ""
+        guess = suggestion(name, known)
         raise ValueError(f"cast_inputs: no entry function has a parameter {name!r}{guess}")
 
     changes, narrowed = {}, set()
@@ -107,7 +108,7 @@ def auto_cast(
     settings: Settings,
     cast_inputs: Collection[str] = (),
     samples: Sequence[Inputs] = (),
-    on_plan: Callable[[Plan], None] | None = None,
+    on_plan: Callable[[CastPlan], None] | None = None,
 ) -> tvm.IRModule:
     source = mod
     mod, narrow_inputs = _declare_narrow(mod, cast_inputs, settings.dtype)
@@ -126,7 +127,7 @@ def auto_cast(
                 weights.add(binding.var)
 
         def rewrite_scope(body: relax.SeqExpr) -> relax.SeqExpr:
-            plan = Plan(body, weights, settings)
+            plan = CastPlan(body, weights, settings)
             if on_plan is not None:
                 on_plan(plan)
             return _CastRewriter(plan).run() if plan.changes_anything else body

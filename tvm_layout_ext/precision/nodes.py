@@ -9,10 +9,10 @@ import numpy as np
 import tvm
 from tvm import relax, tirx
 
-from .. import registry
 from ..compat import attribute_values
 from ..ir.constants import Constants
 from ..ir.graph import Step, Value
+from ..ir.operators import attribute
 from ..ir.tensor import op_name, tensors
 from . import ranges
 from .policies import NO_BFLOAT16, REASONS, Policy
@@ -56,13 +56,13 @@ def with_dtype(ty: relax.TensorType, dtype: str) -> relax.TensorType:
 
 
 def policy_of(name: str) -> Policy:
-    policy = registry.current(name, "TMixedPrecisionPolicy")
+    policy = attribute(name, "TMixedPrecisionPolicy")
     return Policy.NEVER if policy is None else Policy(int(policy))
 
 
 def narrow_call(call: relax.Call, args: list[relax.Expr], role: Role, acc: str) -> relax.Call:
     """As in TVM's pass, `FInferMixedPrecision` sees the call before its operands are cast."""
-    infer = registry.current(op_name(call), "FInferMixedPrecision")
+    infer = attribute(op_name(call), "FInferMixedPrecision")
     if role is Role.ALWAYS and infer is not None:
         old, call = call.args, infer(call, tvm.DataType(acc))
         new = dict(zip(old, args, strict=True))

@@ -26,7 +26,7 @@ class Cast(NamedTuple):
     reader: Step | relax.Expr  # the first that needs it; an expression if that is opaque
 
 
-class Plan:
+class CastPlan:
     def __init__(
         self, body: relax.SeqExpr, weights: Collection[relax.Var], settings: Settings
     ) -> None:

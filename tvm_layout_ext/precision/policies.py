@@ -6,6 +6,7 @@ from typing import NamedTuple
 from tvm import relax
 
 from ..compat import replace_attrs
+from ..ir.operators import qualified
 from ..ir.tensor import tensors
 
 
@@ -24,7 +25,7 @@ class Group(NamedTuple):
 
     @property
     def operators(self) -> list[str]:
-        return [f"relax.{name}" for name in self.names.split()]
+        return qualified(self.names)
 
 
 ACCUMULATING = Group(

@@ -8,12 +8,12 @@ from tvm import relax
 
 from ..ir.graph import Step
 from ..ir.tensor import op_name
-from ..layout.plan import Plan, Port, opaque_reason
+from ..layout.plan import LayoutPlan, Port, opaque_reason
 from ..layout.planner import adopt
 from ..layout.signature import Decline
 from ..layout.value import Layout
-from ..precision import plan as precision
 from ..precision.nodes import WIDE, Role
+from ..precision.plan import Cast, CastPlan
 
 _OWN_PERMUTE, _REFUSAL, _BOUNDARY, _REQUEST = range(4)  # the more telling first
 
@@ -32,7 +32,7 @@ def operator_of(source: Step | relax.Expr) -> str:
     return op_name(source) or ("call" if isinstance(source, relax.Call) else type(source).__name__)
 
 
-def _fixed(plan: Plan, port: Port) -> tuple[int, Cause]:
+def _fixed(plan: LayoutPlan, port: Port) -> tuple[int, Cause]:
     step, producer = port.step, port.ref.value.producer
     if step is not None and step in plan.declined:
         return _REFUSAL, Cause(operator_of(step), plan.declined[step])
@@ -46,7 +46,7 @@ def _fixed(plan: Plan, port: Port) -> tuple[int, Cause]:
     return _REFUSAL, Cause(operator_of(opaque), opaque_reason(opaque))
 
 
-def _obstacles(plan: Plan, start: Port, layout: Layout) -> Iterator[tuple[int, Cause]]:
+def _obstacles(plan: LayoutPlan, start: Port, layout: Layout) -> Iterator[tuple[int, Cause]]:
     """What stops `layout` from spreading from a port on, the nearest first."""
     queue, seen = collections.deque([(start, layout)]), {start.ref.value}
     while queue:
@@ -67,7 +67,7 @@ def _obstacles(plan: Plan, start: Port, layout: Layout) -> Iterator[tuple[int, C
                 queue += [(other, plan.layout(own, placement)) for other in differing]
 
 
-def cause_of_copy(plan: Plan, producer: Port, reader: Port) -> Cause:
+def cause_of_copy(plan: LayoutPlan, producer: Port, reader: Port) -> Cause:
     found = [
         *_obstacles(plan, reader, plan.layout(producer)),
         *_obstacles(plan, producer, plan.layout(reader)),
@@ -82,7 +82,7 @@ def cause_of_copy(plan: Plan, producer: Port, reader: Port) -> Cause:
     return cause
 
 
-def cause_of_cast(plan: precision.Plan, cast: precision.Cast) -> Cause:
+def cause_of_cast(plan: CastPlan, cast: Cast) -> Cause:
     producer, reader = plan.nodes.get(cast.value.producer), cast.reader
     if cast.dtype == WIDE:
         reason = plan.nodes[reader].reason if reader in plan.nodes else "it keeps its type"

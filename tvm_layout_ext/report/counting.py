@@ -10,14 +10,14 @@ from dataclasses import dataclass, replace
 import tvm
 from tvm import relax
 
-from ..cleanup.fold import fold_constants
 from ..ir.bindings import all_bindings, functions, map_scopes
 from ..ir.graph import Graph, weights_of
 from ..ir.tensor import op_name, permutation, tensor
 from ..layout.plan import size
 from ..layout.requests import Requests
 from ..layout.value import Layout
-from ..plugin import stock
+from ..plugin.install import stock
+from ..simplify import fold_constants
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from ..ir.graph import Step, Value
-from ..layout.plan import Plan, Port, size
+from ..layout.plan import LayoutPlan, Port, size
 from ..layout.value import LETTERS, Layout
 from .causes import operator_of
 
@@ -48,7 +48,7 @@ class _Drawing:
         self._colours = {"original": _ORIGINAL_COLOUR}
         self._unused_colours: Iterator[str] = itertools.cycle(_COLOURS)
 
-    def add(self, plan: Plan) -> None:
+    def add(self, plan: LayoutPlan) -> None:
         for value, (producer, *readers) in plan.ports.items():
             sources = {plan.order(producer): self._end(plan, producer)}
             for reader in readers:
@@ -66,7 +66,7 @@ class _Drawing:
             self.lines.append(f"{self._ids[key]} [{attributes}];")
         return self._ids[key]
 
-    def _end(self, plan: Plan, port: Port) -> str:
+    def _end(self, plan: LayoutPlan, port: Port) -> str:
         value, layout = port.ref.value, "original"
         source = port.step or (value.producer if port.reader is None else port.reader)
         if source is None:
@@ -85,7 +85,7 @@ class _Drawing:
         return self._node(key, f'label={label}, fillcolor="{self._colours[layout]}"')
 
 
-def draw(plans: Sequence[Plan]) -> str:
+def draw(plans: Sequence[LayoutPlan]) -> str:
     drawing = _Drawing()
     for plan in plans:
         drawing.add(plan)

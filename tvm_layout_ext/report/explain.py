@@ -9,11 +9,12 @@ from typing import Any
 import tvm
 
 from ..ir.graph import Value
+from ..ir.operators import CONVOLUTIONS
 from ..ir.tensor import op_name
-from ..layout.plan import Plan, size
-from ..layout.requests import CONVOLUTIONS, Requests, read_requests
-from ..optimization import convert
-from ..precision.plan import Plan as CastPlan
+from ..layout.plan import LayoutPlan, size
+from ..layout.requests import Requests
+from ..pipeline import Job, run
+from ..precision.plan import CastPlan
 from .causes import Cause, cause_of_cast, cause_of_copy, operator_of
 from .counting import Counts, count_for_tvm, is_copy
 from .dot import byte_size, draw, name_of, printable
@@ -83,7 +84,7 @@ def _remaining(value: Value, cause: Cause) -> Remaining:
     return Remaining(name_of(value), str(value.tensor), size(value), *cause)
 
 
-def _copies(plan: Plan) -> Iterator[Remaining]:
+def _copies(plan: LayoutPlan) -> Iterator[Remaining]:
     for producer, reader in plan.copies():
         yield _remaining(producer.ref.value, cause_of_copy(plan, producer, reader))
     for step in plan.graph.steps:
@@ -97,7 +98,7 @@ def _casts(plan: CastPlan) -> Iterator[Remaining]:
         yield _remaining(cast.value, cause_of_cast(plan, cast))
 
 
-def _unconverted(plan: Plan, requests: Requests) -> Iterator[Unconverted]:
+def _unconverted(plan: LayoutPlan, requests: Requests) -> Iterator[Unconverted]:
     for step in plan.graph.steps:
         name, reason = operator_of(step), plan.declined.get(step)
         placement = plan.placements.get(step)
@@ -119,10 +120,11 @@ def explain(
     mod: tvm.IRModule, layout: str | Requests | None = "channels_last", dtype: str | None = None
 ) -> Report:
     """What `optimize` would leave in the module and why, beside what TVM's own passes leave."""
-    requests = None if layout is None else read_requests(layout)
-    seen: list[Any] = []
-    convert(mod, layout, dtype, seen.append)
-    plans = [plan for plan in seen if isinstance(plan, Plan)]
+    seen: list[LayoutPlan | CastPlan] = []
+    job = Job.of(layout, dtype, on_plan=seen.append)
+    run(mod, job, until="planning the precision")
+    requests = None if layout is None else job.requests
+    plans = [plan for plan in seen if isinstance(plan, LayoutPlan)]
     cast_plans = [plan for plan in seen if isinstance(plan, CastPlan)]
     copies = [copy for plan in plans for copy in _copies(plan)]
     casts = [cast for plan in cast_plans for cast in _casts(plan)]

@@ -2,6 +2,7 @@
 
 from tvm import relax
 
+from ...ir.operators import BROADCASTING
 from ...ir.tensor import int64, tensor, tensors
 from ..signature import Decline, Layouts, Signature, axes_of, position, rule
 
@@ -18,11 +19,7 @@ def unary(call: relax.Call) -> Signature:
     return Signature([axes], [axes] * len(tensors([call])))
 
 
-@rule("""
-    add atan2 bitwise_and bitwise_or bitwise_xor divide equal floor_divide floor_mod greater
-    greater_equal left_shift less less_equal log_add_exp logical_and logical_or logical_xor
-    maximum minimum mod multiply not_equal power right_shift subtract where
-""")
+@rule(BROADCASTING)
 def broadcasting(call: relax.Call) -> Signature:
     operands = [range(-ty.ndim, 0) for arg in call.args if hasattr(ty := arg.ty, "ndim")]
     if not operands:

@@ -2,8 +2,8 @@
 
 from tvm import relax
 
+from ...ir.operators import misread_by_tvm
 from ...ir.tensor import op_name, tensor, tensors
-from ...lowering.convolution import misread_by_tvm
 from ..signature import (
     Decline,
     Layouts,

@@ -1,0 +1,246 @@
+"""Operators on NumPy arrays. An array of objects holds symbolic values, and None for unknown ones.
+
+TVM's FoldConstant compiles a kernel for each operator and shape, which takes seconds for the
+weights of one model, and it knows no symbols.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tvm
+import tvm_ffi
+from tvm import relax, tirx
+
+from ..errors import Decline
+from . import extents
+from .operators import static_bounds
+from .tensor import Extent, op_name, plain, tensor
+
+Evaluator = Callable[..., Any]
+
+
+def objects(values: Any) -> np.ndarray:
+    """A vector of ints and expressions. NumPy would take an expression for a sequence."""
+    array = np.empty(len(values), object)
+    for index, value in enumerate(values):
+        array[index] = plain(value)
+    return array
+
+
+def _take(call: relax.Call, x: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    mode, extent = call.attrs.mode, x.size if call.attrs.axis is None else x.shape[call.attrs.axis]
+    if indices.dtype == object:
+        raise Decline("its indices are not known")
+    if mode not in ("clip", "wrap") and ((indices < 0) | (indices >= extent)).any():
+        raise Decline("an index lies outside its axis")
+    return x.take(
+        indices.astype("int64"), call.attrs.axis, mode="clip" if mode == "clip" else "wrap"
+    )
+
+
+def _slice(call: relax.Call, x: np.ndarray, *_: Any) -> np.ndarray:
+    bounds = static_bounds(call)
+    if bounds is None or not all(isinstance(b, int) for cut in bounds.values() for b in cut):
+        raise Decline("its bounds are not known")
+    return x[tuple(slice(*bounds.get(axis, [None])) for axis in range(x.ndim))]
+
+
+def _split(call: relax.Call, x: np.ndarray) -> list[np.ndarray]:
+    lengths = [int(field.shape[call.attrs.axis]) for field in call.ty.fields]
+    if sum(lengths) != x.shape[call.attrs.axis]:
+        raise Decline("its parts overlap")
+    return np.split(x, np.cumsum(lengths[:-1]), call.attrs.axis)
+
+
+def _arange(call: relax.Call, start: np.ndarray, _: np.ndarray, step: np.ndarray) -> np.ndarray:
+    if start.dtype.kind not in "iu" or step.dtype.kind not in "iu":
+        raise Decline("TVM rounds each step in the result's type")
+    return start + step * np.arange(tensor(call).shape[0])
+
+
+def _spread(call: relax.Call, x: Any) -> np.ndarray:
+    return np.broadcast_to(x, tensor(call).shape)
+
+
+def _reshape(call: relax.Call, x: np.ndarray, *_: Any) -> np.ndarray:
+    return x.reshape(tensor(call).shape)
+
+
+# These never look at an element, and so serve symbols too.
+_MOVING: dict[str, Evaluator] = {
+    "arange": _arange,
+    "broadcast_to": lambda call, x, _: _spread(call, x),
+    "concat": lambda call, parts: np.concatenate(parts, call.attrs.axis),
+    "flip": lambda call, x: np.flip(x, call.attrs.axis),
+    "full": lambda call, _, x: _spread(call, x),
+    "ones": lambda call, _: _spread(call, 1),
+    "permute_dims": lambda call, x: x.transpose(call.attrs.axes and list(call.attrs.axes)),
+    "shape_to_tensor": lambda _, shape: shape,
+    "split": _split,
+    "stack": lambda call, parts: np.stack(parts, call.attrs.axis or 0),
+    "strided_slice": _slice,
+    "take": _take,
+    "tile": lambda call, x: np.tile(x, list(call.attrs.repeats)),
+    "zeros": lambda call, _: _spread(call, 0),
+    **dict.fromkeys(("reshape", "expand_dims", "squeeze", "flatten"), _reshape),
+}
+
+
+def _dividing(function: Evaluator) -> Evaluator:
+    def divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        if a.dtype.kind in "iu" and not b.all():
+            raise Decline("it divides an integer by zero")
+        return function(a, b)
+
+    return divide
+
+
+def _true_or_truncated(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return (a - np.fmod(a, b)) // b if a.dtype.kind in "iu" else a / b
+
+
+def _floored(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return a // b if a.dtype.kind in "iu" else np.floor(a / b)
+
+
+def _safely(function: Evaluator) -> Evaluator:
+    """The virtual machine computes every extent ahead of any check, so none may divide by zero."""
+
+    def divide(a: tvm.ir.Expr, b: tvm.ir.Expr) -> tvm.ir.Expr:
+        return function(a, tirx.Select(tirx.EQ(b, b * 0), b + 1, b) if b.ty == "int64" else b)
+
+    return divide
+
+
+def _choose(condition: tvm.ir.Expr, a: tvm.ir.Expr, b: tvm.ir.Expr) -> tvm.ir.Expr:
+    return tirx.Select(condition, a, b)
+
+
+# name: (on arrays of numbers, on one element of symbols)
+_ELEMENTWISE: dict[str, tuple[Evaluator, Evaluator | None]] = {
+    "abs": (np.abs, tirx.abs),
+    "add": (np.add, operator.add),
+    "astype": (lambda x: x, lambda x: x),
+    "ceil": (np.ceil, tirx.ceil),
+    "divide": (_dividing(_true_or_truncated), _safely(tirx.div)),
+    "equal": (np.equal, tirx.EQ),
+    "floor": (np.floor, tirx.floor),
+    "floor_divide": (_dividing(_floored), _safely(tirx.floordiv)),
+    "floor_mod": (_dividing(lambda a, b: a - _floored(a, b) * b), _safely(tirx.floormod)),
+    "greater": (np.greater, tirx.GT),
+    "greater_equal": (np.greater_equal, tirx.GE),
+    "less": (np.less, tirx.LT),
+    "less_equal": (np.less_equal, tirx.LE),
+    "logical_and": (np.logical_and, tirx.And),
+    "logical_not": (np.logical_not, tirx.Not),
+    "logical_or": (np.logical_or, tirx.Or),
+    "maximum": (np.maximum, tirx.max),
+    "minimum": (np.minimum, tirx.min),
+    "mod": (_dividing(np.fmod), _safely(tirx.truncmod)),
+    "multiply": (np.multiply, operator.mul),
+    "negative": (np.negative, operator.neg),
+    "not_equal": (np.not_equal, tirx.NE),
+    "sqrt": (np.sqrt, tirx.sqrt),
+    "subtract": (np.subtract, operator.sub),
+    "where": (np.where, _choose),
+    **{name: (getattr(np, name), None) for name in ("cos", "exp", "isnan", "log", "power", "sin")},
+}
+_REDUCING = {"prod": "multiply", "sum": "add", "max": "maximum", "min": "minimum"}
+_COMPARISONS = {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
+_ON_SIZES = {"divide": "floor_divide", "mod": "floor_mod"}
+EVALUATED = {f"relax.{name}" for name in (*_MOVING, *_ELEMENTWISE, *_REDUCING)}
+
+
+class Sizes:
+    """The expressions that are extents of a tensor. TVM cannot prove that those are not negative."""
+
+    def __init__(self) -> None:
+        self._hashes: set[int] = set()
+
+    def add(self, extent: Extent) -> None:
+        if not isinstance(extent, int):
+            self._hashes.add(tvm_ffi.structural_hash(extent))
+
+    def __contains__(self, value: Extent) -> bool:
+        if not isinstance(value, tvm.ir.Expr):
+            return isinstance(value, int) and value >= 0
+        if tvm_ffi.structural_hash(value) in self._hashes or extents.holds(value >= 0):
+            return True
+        is_closed = isinstance(value, tirx.Add | tirx.Mul | tirx.FloorDiv | tirx.Min)
+        return is_closed and plain(value.a) in self and plain(value.b) in self
+
+
+def _symbolic_type(dtype: str) -> str:
+    """Integers of any width are extents here."""
+    return "int64" if "int" in dtype else dtype
+
+
+def _element(name: str, dtypes: list[str], sizes: Sizes, *values: Any) -> Any:
+    """One element of a result. `dtypes` has those of the operands, and last the result's."""
+    if name == "where" and isinstance(values[0], int | np.bool_):
+        return values[1] if values[0] else values[2]
+    if any(value is None for value in values):
+        return None
+    if not any(isinstance(value, tvm.ir.Expr) for value in values):
+        result = _ELEMENTWISE[name][0](*map(np.asarray, values, dtypes))
+        return np.asarray(result).astype(dtypes[-1]).item()
+    if "int" in dtypes[0] and name in _ON_SIZES and all(value in sizes for value in values):
+        name = _ON_SIZES[name]
+    if "int" in dtypes[0] and name in _COMPARISONS and isinstance(values[1], int):
+        outcomes = {bool(_ELEMENTWISE[name][0](size, values[1])) for size in (0, 1)}
+        if values[1] <= 0 and len(outcomes) == 1 and values[0] in sizes:
+            return outcomes.pop()
+    if (function := _ELEMENTWISE[name][1]) is None:
+        return None
+    operands = [
+        value if isinstance(value, tvm.ir.Expr) else tirx.const(value, _symbolic_type(dtype))
+        for value, dtype in zip(values, dtypes, strict=False)
+    ]
+    if name == "astype" and "int" in dtypes[-1] and dtypes[-1][-2:] not in ("32", "64"):
+        return None  # it may wrap
+    result = function(*operands).astype(_symbolic_type(dtypes[-1]))
+    # The simplifier would cancel floats as if they were exact.
+    return result if "float" in dtypes[-1] else extents.simplify(result)
+
+
+def _on_symbols(name: str, dtypes: list[str], sizes: Sizes, *arrays: np.ndarray) -> np.ndarray:
+    operands = np.broadcast_arrays(*[array.astype(object) for array in arrays])
+    columns = zip(*[operand.flat for operand in operands], strict=True)
+    values = [_element(name, dtypes, sizes, *column) for column in columns]
+    return objects(values).reshape(operands[0].shape)
+
+
+def _reduce(call: relax.Call, name: str, sizes: Sizes, x: np.ndarray) -> np.ndarray:
+    if "int" not in tensor(call).dtype or x.ndim != 1 or not x.size or call.attrs.axis == []:
+        raise Decline("it is no vector of integers")
+    combine = functools.partial(_element, name, [tensor(call).dtype] * 3, sizes)
+    return objects([functools.reduce(combine, x.tolist())]).reshape(tensor(call).shape)
+
+
+def typed(array: Any, dtype: str) -> np.ndarray:
+    """As numbers of `dtype`, unless some element is symbolic or unknown."""
+    array = array if isinstance(array, np.ndarray) else objects([array]).reshape(())
+    if array.dtype == object and any(v is None or isinstance(v, tvm.ir.Expr) for v in array.flat):
+        return array
+    return array.astype(dtype, copy=False)
+
+
+def evaluate(call: relax.Call, args: list[Any], sizes: Sizes) -> Any:
+    """The result of an operator in `EVALUATED`: an array, or a list of them. Raises Decline."""
+    name = op_name(call).removeprefix("relax.")
+    with np.errstate(all="ignore"):
+        if name in _MOVING:
+            result = _MOVING[name](call, *args)
+        elif name in _REDUCING:
+            result = _reduce(call, _REDUCING[name], sizes, *args)
+        elif any(arg.dtype == object for arg in args):
+            dtypes = [str(getattr(expr.ty, "dtype", expr.ty)) for expr in [*call.args, call]]
+            result = _on_symbols(name, dtypes, sizes, *args)
+        else:
+            result = _ELEMENTWISE[name][0](*args)
+        if isinstance(call.ty, relax.TupleType):
+            return list(result)
+        return typed(result, tensor(call).dtype)

@@ -1,0 +1,113 @@
+"""Arithmetic on extents, each of which is an int or a symbolic expression."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import tvm
+import tvm_ffi
+from tvm import relax, tirx
+
+from ..compat import Analyzer
+from .tensor import LARGEST_EXTENT, Extent, int64, plain
+
+
+def symbols(expr: Extent) -> list[tvm.ir.Var]:
+    return list(tirx.analysis.undefined_vars(expr)) if isinstance(expr, tvm.ir.Expr) else []
+
+
+def fresh(name: str = "extent") -> tvm.ir.Var:
+    return tirx.Var(name, "int64")
+
+
+def _analyzer(expr: tvm.ir.Expr) -> Analyzer:
+    analyzer = Analyzer()
+    for symbol in symbols(expr):
+        if symbol.ty == "int64":
+            analyzer.bind(symbol, tvm.ir.Range(int64(0), int64(LARGEST_EXTENT)))
+    return analyzer
+
+
+def simplify(expr: Extent) -> Extent:
+    """Each symbol stands for an extent, and so is not negative."""
+    return plain(_analyzer(expr).simplify(expr)) if isinstance(expr, tvm.ir.Expr) else expr
+
+
+def holds(condition: Extent) -> bool:
+    """Whether a condition can be proved."""
+    if isinstance(condition, tvm.ir.Expr):
+        return bool(_analyzer(condition).can_prove(condition))
+    return bool(condition)
+
+
+def is_same(a: Extent, b: Extent) -> bool:
+    """Whether both are spelt alike, which any of TVM's passes can see."""
+    return bool(tvm_ffi.structural_equal(int64(a), int64(b)))
+
+
+def equal(a: Extent, b: Extent) -> tvm.ir.Expr:
+    return tirx.EQ(int64(a), int64(b))
+
+
+def least(a: Extent, b: Extent) -> Extent:
+    return simplify(tirx.min(int64(a), int64(b)))
+
+
+def greatest(a: Extent, b: Extent) -> Extent:
+    return simplify(tirx.max(int64(a), int64(b)))
+
+
+def select(condition: Extent, a: Extent, b: Extent) -> Extent:
+    if isinstance(condition := simplify(condition), int):
+        return a if condition else b
+    return simplify(tirx.Select(condition, int64(a), int64(b)))
+
+
+def product(extents: Iterable[Extent]) -> Extent:
+    return simplify(math.prod(extents))
+
+
+def simplest(extents: Iterable[Extent]) -> Extent:
+    """Of extents that must agree, the one that says the most."""
+    return min(extents, key=lambda extent: 0 if isinstance(extent, int) else len(str(extent)))
+
+
+def _factors(extents: Iterable[Extent]) -> tuple[int, list[tvm.ir.Expr]]:
+    number, symbolic, pending = 1, [], list(extents)
+    while pending:
+        factor = plain(pending.pop(0))
+        if isinstance(factor, int):
+            number *= factor
+        elif isinstance(factor, tirx.Mul):
+            pending += [factor.a, factor.b]
+        else:
+            symbolic.append(factor)
+    return number, symbolic
+
+
+def cancel(above: Iterable[Extent], below: Iterable[Extent]) -> tuple[Extent, Extent]:
+    """Two products, less the factors that they share. TVM's simplifier cancels only numbers."""
+    (top, upper), (bottom, lower) = _factors(above), _factors(below)
+    left = []
+    for factor in lower:
+        twin = next((i for i, other in enumerate(upper) if is_same(factor, other)), None)
+        if twin is None:
+            left.append(factor)
+        else:
+            del upper[twin]
+    common = math.gcd(top, bottom) or 1
+    return product([*upper, top // common]), product([*left, bottom // common])
+
+
+def quotient(above: Iterable[Extent], below: Iterable[Extent]) -> Extent:
+    top, bottom = cancel(above, below)
+    # The virtual machine computes every extent ahead of any check, so none may divide by zero.
+    return simplify(top // greatest(bottom, 1))
+
+
+def shape_expr(extents: Sequence[Extent]) -> relax.ShapeExpr:
+    return relax.ShapeExpr(list(map(int64, extents)))
+
+
+def reshape(expr: relax.Expr, extents: Sequence[Extent]) -> relax.Call:
+    """`relax.op.reshape` would read a zero extent as "keep this one"."""
+    return relax.Call(tvm.ir.Op.get("relax.reshape"), [expr, shape_expr(extents)])

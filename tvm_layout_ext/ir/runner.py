@@ -1,0 +1,91 @@
+"""Runs a module on NumPy arrays, on this CPU."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from ..compat import Analyzer
+from .bindings import functions
+from .tensor import Tensor, int64, plain, substitute
+
+# One value per parameter, in order or by name. A lone array serves a lone parameter.
+Inputs = Sequence[Any] | Mapping[str, Any] | np.ndarray
+
+# What a symbolic extent becomes in random inputs.
+_RANDOM_EXTENT = 32
+
+
+def require_module(mod: Any) -> None:
+    if not isinstance(mod, tvm.IRModule) or not functions(mod):
+        raise TypeError(
+            f"expected an IRModule with a Relax function, but got {type(mod).__name__}; "
+            "import the model first, with from_onnx or from_exported_program"
+        )
+
+
+def entry_name(mod: tvm.IRModule) -> str:
+    require_module(mod)
+    public = [name.name_hint for name, f in functions(mod) if "global_symbol" in (f.attrs or {})]
+    if "main" not in public and len(public) != 1:
+        raise ValueError(f"cannot tell which of {public} to run; name the entry function 'main'")
+    return "main" if "main" in public else public[0]
+
+
+def random_inputs(mod: tvm.IRModule) -> list[np.ndarray]:
+    """Seeded. Integers are ones, which as indices and strides are nearly always valid."""
+    rng, arrays = np.random.default_rng(0), []
+    for param in mod[entry_name(mod)].params:
+        if not isinstance(param.ty, relax.TensorType) or not Tensor.of(param.ty).has_shape:
+            raise ValueError(f"cannot make up a value for {param.name}: {param.ty}; pass `inputs`")
+        symbols = dict.fromkeys(relax.analysis.tir_vars_in_type(param.ty), _RANDOM_EXTENT)
+        tensor = Tensor.of(param.ty)
+        shape = [plain(Analyzer().simplify(substitute(int64(e), symbols))) for e in tensor.shape]
+        values = rng.uniform(-1, 1, shape) if "float" in tensor.dtype else np.ones(shape)
+        arrays.append(np.asarray(values).astype(tensor.dtype))
+    return arrays
+
+
+def _argument(value: Any, ty: relax.Type) -> Any:
+    if isinstance(ty, relax.TupleType):
+        return tuple(map(_argument, value, ty.fields))
+    if isinstance(ty, relax.ShapeType):
+        return tvm.runtime.ShapeTuple(list(value))
+    if not isinstance(ty, relax.TensorType):
+        return value
+    array = np.asarray(value.numpy() if hasattr(value, "numpy") else value)
+    return tvm.runtime.tensor(array.astype(Tensor.of(ty).dtype or array.dtype, order="C"))
+
+
+def _arrays(value: Any) -> list[np.ndarray]:
+    if isinstance(value, tvm.runtime.Tensor):
+        return [value.numpy()]
+    if isinstance(value, int | float | tvm.runtime.ShapeTuple):
+        return [np.asarray(value)]
+    return [array for field in value or () for array in _arrays(field)]
+
+
+class Runner:
+    """Calls a module's entry function. Without an executable, TVM's default pipeline builds one."""
+
+    def __init__(self, mod: tvm.IRModule, executable: Any = None) -> None:
+        name = entry_name(mod)
+        self._params = list(mod[name].params)
+        executable = tvm.compile(mod, "llvm") if executable is None else executable
+        self._machine = relax.VirtualMachine(executable, tvm.cpu())
+        self._function = self._machine[name]
+
+    def __call__(self, inputs: Inputs) -> list[np.ndarray]:
+        names = [param.name for param in self._params]
+        if isinstance(inputs, Mapping):
+            if set(inputs) != set(names):
+                raise ValueError(f"the model takes {names}, but the inputs are {list(inputs)}")
+            inputs = [inputs[name] for name in names]
+        elif not isinstance(inputs, list | tuple):
+            inputs = [inputs]
+        if len(inputs) != len(names):
+            raise ValueError(f"the model takes {names}, but there are {len(inputs)} inputs")
+        args = [_argument(v, param.ty) for v, param in zip(inputs, self._params, strict=True)]
+        return _arrays(self._function(*args))

@@ -1,0 +1,1 @@
+"""Reading and building TIR. Nothing here knows a target."""

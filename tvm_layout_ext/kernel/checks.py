@@ -1,0 +1,62 @@
+"""Kernels that raise an error. They run on CPUs only."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tvm
+from tvm import te, tirx
+
+from ..compat import assertion
+from ..ir.extents import symbols
+from ..ir.requirements import Requirement
+from ..ir.tensor import Extent, int64, substitute
+from . import emit
+
+
+def can_raise() -> bool:
+    target = tvm.target.Target.current(allow_none=True)
+    return target is None or "gpu" not in target.keys
+
+
+def symbols_in(requirements: Sequence[Requirement]) -> list[tvm.ir.Var]:
+    return list(dict.fromkeys(s for condition, _ in requirements for s in symbols(condition)))
+
+
+def assertions(requirements: Sequence[Requirement], values: Sequence[Extent]) -> tirx.Stmt:
+    """`values` stand for the requirements' symbols."""
+    renaming = dict(zip(symbols_in(requirements), values, strict=True))
+    return emit.sequence(
+        assertion(substitute(condition, renaming), problem) for condition, problem in requirements
+    )
+
+
+def after(statement: tirx.Stmt, shape: Sequence[Extent] = (1,), dtype: str = "int32") -> te.Tensor:
+    """A tensor whose only use is that its readers come after the statement."""
+    return emit.extern("check", [], [(shape, dtype)], lambda *_: statement)
+
+
+def checked_indices(
+    indices: te.Tensor, limits: Sequence[Extent], counts_back: bool, problem: str
+) -> te.Tensor:
+    """A copy. Several limits take turns along the last axis."""
+
+    def copy(inputs: list[Any], outputs: list[Any]) -> tirx.Stmt:
+        def element(at: list[Any], is_bad: Any) -> tirx.Stmt:
+            index, limit = emit.load(inputs[0], at), int64(limits[0])
+            for position, other in enumerate(limits[1:], 1):
+                limit = tirx.Select(tirx.EQ(at[-1], int64(position)), int64(other), limit)
+            wide = index.astype("int64")
+            is_outside = tirx.Or(wide >= limit, wide < (-limit if counts_back else 0))
+            note = emit.store(is_bad, [0], is_bad[0] | is_outside.astype("int32"))
+            return emit.sequence([emit.store(outputs[0], at, index), note])
+
+        def with_flag(is_bad: Any) -> tirx.Stmt:
+            clear = emit.store(is_bad, [0], tirx.const(0, "int32"))
+            scan = emit.loops(list(inputs[0].shape), lambda at: element(at, is_bad))
+            return emit.sequence(
+                [clear, scan, assertion(tirx.EQ(is_bad[0], tirx.const(0, "int32")), problem)]
+            )
+
+        return emit.local(1, "int32", with_flag)
+
+    return emit.extern("checked", [indices], [(indices.shape, indices.dtype)], copy)

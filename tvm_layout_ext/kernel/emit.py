@@ -1,0 +1,193 @@
+"""Small builders for the loops that the rules generate."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import tvm
+from tvm import te, tirx
+from tvm.ir import Expr, Var
+
+from ..compat import intrinsic_name
+from ..ir.tensor import Extent, equals, int64
+from .stages import find_all
+
+Kind = tirx.ForKind
+Body = Callable[..., tirx.Stmt]
+
+# Below this many operations, waking the other threads costs more than it saves.
+_LEAST_PARALLEL_WORK = 1 << 14
+# TVM vectorizes other intrinsics too, and then cannot lower some of them.
+_VECTOR_INTRINSICS = {
+    *("if_then_else", "reinterpret", "shift_left", "shift_right", "bitwise_and", "bitwise_or"),
+    *("fabs", "floor", "ceil", "trunc", "round", "nearbyint", "sqrt", "rsqrt", "log", "pow"),
+}
+_UNROLLED_TO_SPILLS = range(4, 65)
+
+
+def sequence(statements: Iterable[tirx.Stmt]) -> tirx.Stmt:
+    flat = [s for one in statements for s in (one.seq if isinstance(one, tirx.SeqStmt) else [one])]
+    return tirx.SeqStmt(flat) if len(flat) > 1 else flat[0] if flat else tirx.Evaluate(0)
+
+
+def loop(extent: Extent, body: Body, kind: Any = Kind.SERIAL, start: Any = 0) -> tirx.Stmt:
+    if equals(extent, 1):
+        return body(int64(start))
+    if equals(extent, 0):
+        return sequence([])
+    var = Var("i", "int64")
+    return tirx.For(var, int64(0), int64(extent), kind, body(var + start))
+
+
+def loops(extents: Sequence[Extent], body: Body) -> tirx.Stmt:
+    """`body` takes the list of indices."""
+    if not extents:
+        return body([])
+    return loop(extents[0], lambda i: loops(extents[1:], lambda rest: body([i, *rest])))
+
+
+def vector(lanes: int, body: Body) -> tirx.Stmt:
+    if lanes == 1:
+        return body(int64(0))
+    lane = Var("lane", "int64")
+    stmt = body(lane)
+    is_supported = _VECTOR_INTRINSICS.issuperset(map(intrinsic_name, find_all(tvm.ir.Call, stmt)))
+    return tirx.For(
+        lane, int64(0), int64(lanes), Kind.VECTORIZED if is_supported else Kind.SERIAL, stmt
+    )
+
+
+def unravel(index: Any, extents: Sequence[Extent]) -> list[Expr]:
+    indices, outermost = [], next((i for i, e in enumerate(extents) if not equals(e, 1)), 0)
+    for position, extent in reversed(list(enumerate(extents))):
+        if equals(extent, 1) or position == outermost:
+            indices.append(int64(0 if equals(extent, 1) else index))
+        else:
+            indices.append(int64(index % extent))
+            index = index // extent
+    return indices[::-1]
+
+
+def threads(extents: Sequence[Extent], work: Extent, body: Body) -> tirx.Stmt:
+    """Like `loops`, shared among threads. `work` is the whole nest's count of operations."""
+    if isinstance(work, int) and work < _LEAST_PARALLEL_WORK:
+        return loops(extents, body)
+    # Fuse as few as give every thread a share, since each fused index costs a division.
+    counts = itertools.accumulate(extents, lambda a, b: a * b)
+    enough = (n for n, count in enumerate(counts, 1) if isinstance(count, int) and count >= 48)
+    fused = next(enough, len(extents))
+    # Dividing by a symbolic extent is slow, and misleads TVM's analysis of the buffers' regions.
+    first = next((n for n in range(1, fused) if not isinstance(extents[n], int)), 0)
+    fused = first + 1 if first else fused
+    shared, inner = extents[first:fused], extents[fused:]
+
+    def share(outer: list[Expr]) -> tirx.Stmt:
+        return loop(
+            math.prod(shared),
+            lambda i: loops(inner, lambda rest: body([*outer, *unravel(i, shared), *rest])),
+            Kind.PARALLEL,
+        )
+
+    return loops(extents[:first], share)
+
+
+def strips(extent: Extent, width: int, body: Body) -> tirx.Stmt:
+    """`body(start, count)` over whole strips of an axis, then over what is left."""
+    whole = loop(extent // width, lambda i: body(i * width, width))
+    start = extent // width * width
+    if not isinstance(extent, int):
+        return sequence([whole, loop(extent - start, lambda i: body(i, 1), start=start)])
+    return sequence([whole, body(int64(start), extent - start)]) if extent > start else whole
+
+
+def vectors(count: int, lanes: int, body: Body) -> tirx.Stmt:
+    """`body(index)` for `count` elements, as vectors that are written out one by one."""
+
+    def piece(offset: int) -> tirx.Stmt:
+        return vector(min(lanes, count - offset), lambda lane: body(offset + lane))
+
+    return sequence(map(piece, range(0, count, lanes)))
+
+
+def local(size: int, dtype: Any, body: Body, volatile: bool = False) -> tirx.Stmt:
+    """`body` takes a small array, which LLVM keeps in registers if its indices are constant.
+
+    TVM leaves an array on the stack only if it has the default scope and is under 1 KiB.
+    """
+    buffer = tirx.decl_buffer([int64(size)], dtype, "local", layout=None)
+    annotations = {"tirx.volatile": True} if volatile else {}
+    return sequence([tirx.AllocBuffer(buffer, annotations), body(buffer)])
+
+
+def hidden(extent: Extent, body: Body) -> tirx.Stmt:
+    """`body` takes a loop's extent in a form that LLVM cannot see through.
+
+    LLVM would unroll a short loop completely, hoist all its loads, and spill them.
+    """
+    if not isinstance(extent, int) or extent not in _UNROLLED_TO_SPILLS:
+        return body(extent)
+
+    def read_back(cell: Var) -> tirx.Stmt:
+        count = Var("count", "int64")
+        write = store(cell, [0], tirx.const(extent, "int32"))
+        return sequence([write, tirx.Bind(count, cell[0].astype("int64")), body(count)])
+
+    # TVM never shares the memory of a 32-bit cell, which would make other arrays volatile too.
+    return local(1, "int32", read_back, volatile=True)
+
+
+def store(buffer: Var, indices: Sequence[Any], value: Expr) -> tirx.Stmt:
+    return tirx.BufferStore(buffer, value, list(map(int64, indices)))
+
+
+def load(buffer: Var, indices: Sequence[Any]) -> Expr:
+    return buffer[tuple(map(int64, indices))]
+
+
+def when(conditions: Sequence[Expr], body: tirx.Stmt) -> tirx.Stmt:
+    return tirx.IfThenElse(tirx.all(*conditions), body, None) if conditions else body
+
+
+def let(value: Expr, body: Callable[[Expr], Expr]) -> Expr:
+    if isinstance(value, tvm.ir.Var | tirx.FloatImm | tirx.IntImm):
+        return body(value)
+    var = Var("v", value.ty)
+    return tirx.Let(var, value, body(var))
+
+
+def register_tile(
+    shape: tuple[int, int], lanes: int, init: Expr, accumulate: Body, finish: Body
+) -> tirx.Stmt:
+    """`accumulate` takes an array per row; `finish(row, column, total)` stores one element."""
+    height, width = shape
+
+    def each_element(sums: list[Var], body: Body) -> tirx.Stmt:
+        rows = enumerate(sums)
+        return sequence(vectors(width, lanes, functools.partial(body, *row)) for row in rows)
+
+    def with_rows(sums: list[Var]) -> tirx.Stmt:
+        if len(sums) < height:
+            return local(-(-width // lanes) * lanes, init.ty, lambda row: with_rows([*sums, row]))
+        start = each_element(sums, lambda _, row, column: store(row, [column], init))
+        end = each_element(sums, lambda r, row, column: finish(r, column, load(row, [column])))
+        return sequence([start, accumulate(sums), end])
+
+    return with_rows([])
+
+
+def extern(
+    name: str,
+    inputs: Sequence[te.Tensor],
+    outputs: Sequence[tuple[Sequence[Extent], Any]],
+    body: Body,
+) -> Any:
+    """`body` takes the buffers of the inputs, and of the outputs, each a shape and a type."""
+
+    def buffers(types: Iterable[tuple[Sequence[Extent], Any]]) -> list[Var]:
+        return [tirx.decl_buffer(list(map(int64, s)), t, name, layout=None) for s, t in types]
+
+    ins, outs = buffers((x.shape, x.dtype) for x in inputs), buffers(outputs)
+    unused_shapes = [[1]] * len(outs)  # te.extern would misread an empty one
+    return te.extern(unused_shapes, list(inputs), body, name, in_buffers=ins, out_buffers=outs)

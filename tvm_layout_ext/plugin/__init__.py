@@ -1,0 +1,1 @@
+"""What the import registers in TVM: layout rules, precision policies and repairs."""

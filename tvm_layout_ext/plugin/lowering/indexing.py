@@ -1,0 +1,92 @@
+"""Kernels that only move elements."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tvm import relax, te, tirx, topi
+
+from ...compat import Constant
+from ...ir.constants import to_numpy
+from ...ir.operators import attribute
+from ...ir.requirements import requirements
+from ...ir.tensor import equals, int64, plain, tensor
+from ...kernel import checks
+
+
+def lower_gather_elements(
+    stock: Callable[..., Any], bb: relax.BlockBuilder, call: relax.Call
+) -> relax.Expr:
+    """A negative index counts from the end."""
+    indices, axis = call.args[1], call.attrs.axis
+    if isinstance(indices, Constant) and (to_numpy(indices) >= 0).all():
+        return stock(bb, call)
+
+    def gather(data: te.Tensor, indices: te.Tensor) -> te.Tensor:
+        def element(*index: Any) -> Any:
+            at, picked = list(index), indices(*index).astype("int64")
+            at[axis] = tirx.Select(picked < 0, picked + data.shape[axis], picked)
+            return data(*at)
+
+        return te.compute(indices.shape, element, name="gather")
+
+    return bb.call_te(gather, *call.args)
+
+
+def lower_layout_transform(
+    stock: Callable[..., Any], bb: relax.BlockBuilder, call: relax.Call
+) -> relax.Expr:
+    """TVM's lowering fails on booleans and on empty tensors."""
+    data, result = tensor(call.args[0]), tensor(call)
+    if data.is_empty:
+        return bb.call_te(topi.full, list(map(int64, result.shape)), result.dtype, 0)
+    if data.dtype != "bool":
+        return stock(bb, call)
+    as_bytes = bb.normalize(bb.call_te(topi.cast, call.args[0], "uint8"))
+    moved = bb.normalize(relax.op.layout_transform(bb.emit(as_bytes), call.attrs.index_map))
+    return bb.call_te(topi.cast, bb.emit(stock(bb, moved)), "bool")
+
+
+def _broadcast(data: te.Tensor, shape: Any, *_: te.Tensor) -> te.Tensor:
+    def element(*index: Any) -> Any:
+        pairs = zip(index[len(index) - data.ndim :], data.shape, strict=True)
+        return data(*[int64(0) if equals(plain(extent), 1) else i for i, extent in pairs])
+
+    return te.compute(shape, element, name="broadcast")
+
+
+def lower_checked_broadcast(bb: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+    """For a call whose extents were checked already."""
+    return bb.call_te(_broadcast, call.args[0], call.ty.shape, primfunc_name_hint="broadcast_to")
+
+
+def lower_broadcast_to(
+    stock: Callable[..., Any], bb: relax.BlockBuilder, call: relax.Call
+) -> relax.Expr:
+    """TVM's kernel reads past an extent that is shorter than the result's."""
+    if not (needs := requirements(call)):
+        return stock(bb, call)
+    if not checks.can_raise():
+        return lower_checked_broadcast(bb, call)
+
+    def check(_: te.Tensor, values: Any) -> te.Tensor:
+        return checks.after(checks.assertions(needs, values))
+
+    passed = bb.emit_te(check, call.args[0], checks.symbols_in(needs))
+    return bb.call_te(_broadcast, call.args[0], call.ty.shape, passed)
+
+
+def lower_checked_take(bb: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+    """For a call whose indices were checked already. TVM's lowering would log a warning."""
+    (data, indices), axis = call.args, call.attrs.axis
+    if call.attrs.mode != "fast" or axis is None or not isinstance(indices.ty, relax.TensorType):
+        return attribute("relax.take", "FLegalize")(bb, call)
+    first = axis % data.ty.ndim
+    after = first + indices.ty.ndim
+
+    def take(data: te.Tensor, indices: te.Tensor, shape: Any) -> te.Tensor:
+        def element(*at: Any) -> Any:
+            return data(*at[:first], indices(*at[first:after]).astype("int64"), *at[after:])
+
+        return te.compute(shape, element, name="take")
+
+    return bb.call_te(take, data, indices, call.ty.shape)

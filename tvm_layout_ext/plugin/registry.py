@@ -1,0 +1,87 @@
+"""The only file that writes to TVM's op registry.
+
+TVM's attributes sit at level 10. Ours take their place one level lower, so that whatever a user
+registers later wins, even at the default level. What we displaced is kept in the registry itself,
+where it outlives any reload of this package.
+"""
+
+from typing import Any
+
+import tvm
+from tvm.ir import Op
+
+from ..ir.operators import attribute
+
+_TVM_LEVEL = 10
+_OUR_LEVEL = 9
+_PROBE = "tvm_layout_ext.probe"
+
+
+def original(op_name: str, key: str) -> Any:
+    """TVM's own attribute, whether or not we have replaced it."""
+    saved = attribute(op_name, f"tvm_layout_ext.original.{key}")
+    return attribute(op_name, key) if saved is None else next(iter(saved), None)
+
+
+def _same(a: Any, b: Any) -> bool:
+    return a.same_as(b) if isinstance(a, tvm.runtime.Object) else bool(a == b)
+
+
+def _write(op_name: str, key: str, value: Any, level: int = _TVM_LEVEL) -> None:
+    op = Op.get(op_name)
+    op.reset_attr(key)
+    if value is not None:
+        op.set_attr(key, value, level)
+
+
+def _replace(op_name: str, key: str, level: int, value: Any, new_level: int) -> bool:
+    """Replace an attribute unless it was registered above `level`.
+
+    TVM does not tell an attribute's level, so see whether one step higher takes effect.
+    """
+    try:
+        Op.get(op_name).set_attr(key, _PROBE, level + 1)
+    except tvm.error.InternalError:  # that very level is taken
+        return False
+    if not _same(_PROBE, attribute(op_name, key)):
+        return False
+    _write(op_name, key, value, new_level)
+    return True
+
+
+def is_ours(op_name: str, key: str) -> bool:
+    ours = attribute(op_name, f"tvm_layout_ext.installed.{key}")
+    return ours is not None and _same(ours, attribute(op_name, key))
+
+
+def is_original(op_name: str, key: str) -> bool:
+    return _same(original(op_name, key), attribute(op_name, key))
+
+
+def put(op_name: str, key: str, value: Any) -> None:
+    """Register `value` unless a user's own registration stands."""
+    if is_ours(op_name, key):
+        level = _OUR_LEVEL
+    elif is_original(op_name, key) or attribute(op_name, key) is None:
+        level = _TVM_LEVEL
+    else:
+        return
+    displaced = original(op_name, key)
+    is_free = _replace(op_name, key, level, value, _OUR_LEVEL)
+    if is_free:
+        _write(op_name, f"tvm_layout_ext.installed.{key}", attribute(op_name, key))
+    elif level == _TVM_LEVEL and attribute(op_name, f"tvm_layout_ext.original.{key}") is None:
+        displaced = None  # a user came first, and TVM's own is gone
+    _write(op_name, f"tvm_layout_ext.original.{key}", [] if displaced is None else [displaced])
+
+
+def restore(op_name: str, key: str) -> None:
+    """Give the attribute back to TVM unless a user's own registration stands."""
+    if not is_ours(op_name, key) and attribute(op_name, key) is not None:
+        return
+    # A policy is a plain integer: only its level tells a user's from an equal one of ours.
+    if isinstance(attribute(op_name, key), int):
+        _replace(op_name, key, _OUR_LEVEL, original(op_name, key), _TVM_LEVEL)
+    else:
+        _write(op_name, key, original(op_name, key))
+    _write(op_name, f"tvm_layout_ext.installed.{key}", None)

@@ -1,0 +1,96 @@
+"""Reads an ONNX file."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import onnx_ir as ir
+import tvm
+from tvm import relax
+
+from ...errors import UserError, failing_with
+from ...ir.extents import fresh
+from ...ir.tensor import Extent, int64, substitute
+from ..inputs import Shapes, symbol_values
+from .node import element_type
+from .walk import Walk, unsupported
+
+
+def _open(path: Path) -> ir.Model:
+    """External data is read only when a tensor is used."""
+    with failing_with(f"{path} is no whole ONNX model", "Export or copy it again."):
+        model = ir.load(path, format="protobuf")
+        if not model.graph.outputs or not model.opset_imports:
+            raise ValueError("it has no outputs or no opset")
+    for external in _external_tensors(model):
+        external.base_dir = path.parent
+    return model
+
+
+def _external_tensors(model: ir.Model) -> Iterator[ir.ExternalTensor]:
+    graphs = [model.graph, *model.functions.values()]
+    graphs += [inner for graph in graphs for inner in graph.subgraphs()]
+    for graph in graphs:
+        weights = [value.const_value for value in getattr(graph, "initializers", {}).values()]
+        attributes = [attr.value for node in graph for attr in node.attributes.values()]
+        yield from (t for t in [*weights, *attributes] if isinstance(t, ir.ExternalTensor))
+
+
+def data_files(path: Path) -> list[Path]:
+    return sorted({Path(external.path) for external in _external_tensors(_open(path))})
+
+
+def _declared(inputs: list[ir.Value]) -> dict[str, list[Extent] | None]:
+    """Extents of one name are one symbol. Those with none, or with `?` or -1, are each their own."""
+    named: dict[str, tvm.ir.Var] = {}
+
+    def extent(given: ir.Value, axis: int, dim: int | ir.SymbolicDim) -> Extent:
+        name = str(dim if isinstance(dim, int) else dim.value or "?")
+        if name.isdigit():
+            return int(name)
+        if name in ("?", "None") or name.lstrip("-").isdigit():
+            return fresh(f"{given.name}_{axis}")
+        return named.setdefault(name, fresh(name))
+
+    return {
+        str(given.name): None
+        if given.shape is None
+        else [extent(given, *pair) for pair in enumerate(given.shape)]
+        for given in inputs
+    }
+
+
+def _parameters(inputs: list[ir.Value], shapes: Shapes) -> Iterator[relax.Var]:
+    declared = _declared(inputs)
+    values = symbol_values(declared, shapes)
+    for given, (name, shape) in zip(inputs, declared.items(), strict=True):
+        if not isinstance(given.type, ir.TensorType):
+            raise UserError(f"the input {name!r} is no tensor. Export the model with tensors only.")
+        if (shape := shapes.get(name, shape)) is None:
+            raise UserError(
+                f"the input {name!r} has no declared rank. Give its shape, with `shapes` or --shape."
+            )
+        with failing_with(f"cannot read the input {name!r}", "Export the model with another type."):
+            dtype = element_type(given.type.dtype)
+        yield relax.Var(
+            name, relax.TensorType([substitute(int64(e), values) for e in shape], dtype)
+        )
+
+
+def read(path: Path, shapes: Shapes) -> tvm.IRModule:
+    model = _open(path)
+    if missing := unsupported(model):
+        listed = ", ".join(f"{operator} (node {name!r})" for operator, name in missing.items())
+        raise UserError(
+            f"{path} has operators that are not supported: {listed}. Export it without them."
+        )
+    for external in _external_tensors(model):
+        file = Path(external.path)
+        if not file.is_file() or file.stat().st_size < (external.offset or 0) + external.nbytes:
+            problem = "is cut short" if file.is_file() else "is missing"
+            raise UserError(
+                f"cannot read the weights of {path}: {file} {problem}. Put its data files beside it."
+            )
+    inputs = [given for given in model.graph.inputs if given.name not in model.graph.initializers]
+    params = list(_parameters(inputs, shapes))
+    with failing_with(f"cannot read {path}", "Check it with onnx.checker."):
+        return Walk(model).module(dict(zip(inputs, params, strict=True)))

@@ -1,0 +1,273 @@
+"""Convolutions, pools and norms."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from tvm import relax
+from tvm.relax import op
+
+from ....errors import Decline
+from ....ir import extents as ex
+from ....ir.tensor import Extent
+from ...parts import moving, windows
+from ...parts.values import (
+    axis_of,
+    cast,
+    computing_type,
+    dtype_of,
+    emit,
+    extents,
+    like,
+    shape_of,
+)
+from ...parts.windows import Sliding
+from ..node import MICROSOFT, Node, UseDefinition, converts
+
+Expr = relax.Expr
+Ints = Sequence[int]
+
+
+def _halves(window: Sliding, totals: Sequence[Extent], is_upper: bool) -> Sliding:
+    small = [ex.simplify(total // 2) for total in totals]
+    large = [ex.simplify(total - half) for total, half in zip(totals, small, strict=True)]
+    return (
+        window._replace(before=small, after=large)
+        if is_upper
+        else window._replace(before=large, after=small)
+    )
+
+
+def sliding(
+    x: Expr,
+    kernel_shape: Sequence[Extent],
+    strides: Ints = (),
+    dilations: Ints = (),
+    pads: Ints = (),
+    auto_pad: str = "NOTSET",
+    **unknown: Any,
+) -> Sliding:
+    """From the attributes that all windowed operators share."""
+    for name, value in unknown.items():
+        raise Decline(f"its attribute {name}={value!r} is not supported")
+    rank = len(kernel_shape)
+    if rank != x.ty.ndim - 2:
+        raise Decline(f"its window has {rank} axes, but its data has rank {x.ty.ndim}")
+    pads = list(pads) if pads and auto_pad in ("NOTSET", "") else [0] * 2 * rank
+    window = Sliding(
+        kernel_shape, strides or [1] * rank, dilations or [1] * rank, pads[:rank], pads[rank:]
+    )
+    if not auto_pad.startswith("SAME"):
+        return window
+    axes = zip(shape_of(x)[2:], window.strides, window.reach, strict=True)
+    totals = [ex.greatest(reach - 1 - (extent - 1) % stride, 0) for extent, stride, reach in axes]
+    return _halves(window, totals, auto_pad == "SAME_UPPER")
+
+
+@converts("Conv")
+def convolution(
+    node: Node,
+    x: Expr,
+    weight: Expr,
+    bias: Expr | None = None,
+    *,
+    group: int = 1,
+    kernel_shape: Ints = (),
+    **rest: Any,
+) -> Expr:
+    window = sliding(x, shape_of(weight)[2:], **rest)
+    return windows.with_bias(
+        node.graph, windows.convolve(node.graph, x, weight, window, group), bias
+    )
+
+
+@converts("ConvTranspose")
+def transposed_convolution(
+    node: Node,
+    x: Expr,
+    weight: Expr,
+    bias: Expr | None = None,
+    *,
+    group: int = 1,
+    kernel_shape: Ints = (),
+    auto_pad: str = "NOTSET",
+    output_padding: Ints = (),
+    output_shape: Ints = (),
+    **rest: Any,
+) -> Expr:
+    window, sizes = sliding(x, shape_of(weight)[2:], **rest), shape_of(x)[2:]
+    extra = output_padding or [0] * len(sizes)
+    if output_shape or auto_pad.startswith("SAME"):
+        wanted = output_shape[-len(sizes) :] or [
+            n * s for n, s in zip(sizes, window.strides, strict=True)
+        ]
+        axes = zip(sizes, window.strides, window.reach, extra, wanted, strict=True)
+        totals = [
+            ex.simplify((n - 1) * stride + reach + more - size)
+            for n, stride, reach, more, size in axes
+        ]
+        # A result that is to be larger grows at its end.
+        extra = (
+            [
+                ex.simplify(more + ex.greatest(-total, 0))
+                for more, total in zip(extra, totals, strict=True)
+            ]
+            if output_shape
+            else extra
+        )
+        window = _halves(
+            window, [ex.greatest(total, 0) for total in totals], auto_pad == "SAME_UPPER"
+        )
+    y = windows.convolve_transposed(node.graph, x, weight, window, group, extra)
+    return windows.with_bias(node.graph, y, bias)
+
+
+@converts("MaxPool")
+def max_pool(
+    node: Node, x: Expr, *, ceil_mode: int = 0, storage_order: int = 0, **rest: Any
+) -> Expr:
+    # `storage_order` is for the indices, which are not supported.
+    return windows.max_pool(node.graph, x, sliding(x, **rest), _rounds_up(ceil_mode, rest))
+
+
+def _rounds_up(ceil_mode: int, attributes: dict[str, Any]) -> bool:
+    return bool(ceil_mode) and not attributes.get("auto_pad", "").startswith("SAME")
+
+
+@converts("AveragePool")
+def average_pool(
+    node: Node, x: Expr, *, ceil_mode: int = 0, count_include_pad: int = 0, **rest: Any
+) -> Expr:
+    return windows.average_pool(
+        node.graph, x, sliding(x, **rest), _rounds_up(ceil_mode, rest), bool(count_include_pad)
+    )
+
+
+@converts("LpPool")
+def lp_pool(node: Node, x: Expr, *, ceil_mode: int = 0, p: float = 2, **rest: Any) -> Expr:
+    powers = emit(node.graph, op.power(op.abs(x), like(x, p)))
+    return op.power(
+        windows.sum_pool(node.graph, powers, sliding(x, **rest), _rounds_up(ceil_mode, rest)),
+        like(x, 1 / p),
+    )
+
+
+@converts("MaxUnpool")
+def max_unpool(
+    node: Node, x: Expr, indices: Expr, output_shape: Expr | None = None, **rest: Any
+) -> Expr:
+    graph, window = node.graph, sliding(x, **rest)
+    axes = zip(
+        shape_of(x)[2:], window.strides, window.reach, window.before, window.after, strict=True
+    )
+    shape = [
+        *shape_of(x)[:2],
+        *(ex.simplify((n - 1) * s + reach - a - b) for n, s, reach, a, b in axes),
+    ]
+    shape = shape if output_shape is None else extents(graph, output_shape)
+    flat = [moving.reshape(graph, each, [-1]) for each in (indices, x)]
+    filled = op.scatter_elements(moving.full(graph, [ex.product(shape)], like(x, 0)), *flat)
+    return moving.reshape(graph, emit(graph, filled), shape)
+
+
+@converts("BatchNormalization")
+def batch_norm(
+    node: Node,
+    x: Expr,
+    *weights: Expr,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    is_test: int = 1,
+    training_mode: int = 0,
+) -> Expr:
+    if training_mode:
+        raise Decline("it is in training mode; export the model for inference")
+    dtype = dtype_of(x) if all(dtype_of(w) == dtype_of(x) for w in weights) else computing_type(x)
+    operands = [cast(node.graph, operand, dtype) for operand in (x, *weights)]
+    normal = op.nn.batch_norm(*operands, axis=1, epsilon=epsilon, training=False)
+    return cast(node.graph, relax.TupleGetItem(normal, 0), dtype_of(x))
+
+
+@converts("InstanceNormalization")
+def instance_norm(_: Node, x: Expr, scale: Expr, bias: Expr, *, epsilon: float = 1e-5) -> Expr:
+    return op.nn.instance_norm(x, scale, bias, 1, list(range(2, x.ty.ndim)), epsilon)
+
+
+@converts("GroupNormalization")
+def group_norm(node: Node, x: Expr, *weights: Expr, num_groups: int, epsilon: float = 1e-5) -> Expr:
+    if node.opset < 21:  # one weight for each group
+        weights = tuple(op.repeat(weight, shape_of(x)[1] // num_groups, 0) for weight in weights)
+    return op.nn.group_norm(x, *weights, num_groups, 1, list(range(2, x.ty.ndim)), epsilon)
+
+
+def _over_last_axes(node: Node, x: Expr, axis: int, *weights: Expr) -> tuple[list[int], list[Expr]]:
+    axes = list(range(axis_of(axis, x.ty.ndim), x.ty.ndim))
+    if any(weight.ty.ndim > len(axes) or dtype_of(weight) != dtype_of(x) for weight in weights):
+        raise UseDefinition
+    return axes, [moving.expand(node.graph, weight, shape_of(x)[axes[0] :]) for weight in weights]
+
+
+@converts("LayerNormalization")
+def layer_norm(
+    node: Node,
+    x: Expr,
+    scale: Expr,
+    bias: Expr | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+) -> Expr:
+    if any(node.wanted[1:]):
+        raise UseDefinition
+    axes, weights = _over_last_axes(node, x, axis, scale, like(x, 0) if bias is None else bias)
+    return op.nn.layer_norm(x, *weights, axes, epsilon)
+
+
+@converts("RMSNormalization SimplifiedLayerNormalization")
+def rms_norm(
+    node: Node, x: Expr, scale: Expr, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Expr:
+    axes, weights = _over_last_axes(
+        node, x, axis, scale
+    )  # its sums are never narrower than float32
+    return op.nn.rms_norm(x, *weights, axes, epsilon)
+
+
+@converts("SkipLayerNormalization", MICROSOFT)
+def skip_layer_norm(
+    node: Node,
+    x: Expr,
+    skip: Expr,
+    scale: Expr,
+    beta: Expr | None = None,
+    bias: Expr | None = None,
+    *,
+    epsilon: float = 1e-12,
+) -> tuple[Expr | None, ...]:
+    total = emit(node.graph, x + skip if bias is None else x + skip + bias)
+    return (
+        layer_norm(replace(node, wanted=[True]), total, scale, beta, epsilon=epsilon),
+        None,
+        None,
+        total,
+    )
+
+
+@converts("LpNormalization")
+def lp_norm(_: Node, x: Expr, *, axis: int = -1, p: int = 2) -> Expr:
+    norm = op.sum(op.abs(x), axis, True) if p == 1 else op.sqrt(op.sum(x * x, axis, True))
+    return op.where(op.equal(norm, like(x, 0)), like(x, 0), x / norm)
+
+
+@converts("LRN")
+def local_response_norm(
+    node: Node, x: Expr, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Expr:
+    graph, channels = node.graph, shape_of(x)[1]
+    widths = [((size - 1) // 2, size // 2) if axis == 1 else (0, 0) for axis in range(x.ty.ndim)]
+    squares = moving.pad(graph, emit(graph, x * x), widths, "constant", 0)
+    total = functools.reduce(
+        op.add, [moving.between(graph, squares, 1, n, n + channels) for n in range(size)]
+    )
+    return x / op.power(total * like(x, alpha / size) + like(x, bias), like(x, beta))

@@ -1,0 +1,194 @@
+"""Resampling, and the operators of detectors."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from tvm import relax
+from tvm.relax import op
+
+from ....errors import Decline
+from ....ir.tensor import Extent
+from ...parts import moving, resize
+from ...parts.suppression import suppress
+from ...parts.values import (
+    Given,
+    arange,
+    axis_of,
+    cast,
+    constant,
+    dtype_of,
+    elements,
+    emit,
+    extents,
+    is_numeric,
+    like,
+    scalar,
+    shape_of,
+    vector,
+)
+from ..node import Node, converts
+
+Expr = relax.Expr
+
+
+def _items(node: Node, given: Given) -> list[Given]:
+    """Each element of a vector, as a number if it is known, and otherwise as a tensor."""
+    known = [] if given is None else elements(node.graph, given)
+    return [
+        float(value)
+        if is_numeric([value])
+        else emit(node.graph, op.take(given, constant(index, "int64"), 0))
+        for index, value in enumerate(known)
+    ]
+
+
+def _scaled(node: Node, extent: Extent, scale: Given, offset: float = 0.0) -> Extent:
+    if isinstance(scale, float) and not offset:
+        return resize.scaled(extent, scale)
+    size = scalar(node.graph, extent, "float32") * scalar(node.graph, scale, "float32") + constant(
+        offset, "float32"
+    )
+    return extents(node.graph, cast(node.graph, size, "int64"))[0]
+
+
+def _in_proportion(node: Node, old: Sequence[Extent], new: Sequence[Extent], policy: str) -> Given:
+    ratios = cast(node.graph, vector(node.graph, new), "float32") / cast(
+        node.graph, vector(node.graph, old), "float32"
+    )
+    return _items(
+        node, emit(node.graph, (op.min if policy == "not_larger" else op.max)(ratios, 0, True))
+    )[0]
+
+
+@converts("Resize Upsample")
+def resample(
+    node: Node,
+    x: Expr,
+    *inputs: Expr | None,
+    scales: Given = None,
+    axes: Sequence[int] = (),
+    mode: str = "nearest",
+    coordinate_transformation_mode: str = "half_pixel",
+    nearest_mode: str = "round_prefer_floor",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    antialias: int = 0,
+    extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: str = "stretch",
+) -> Expr:
+    is_old = node.operator == "Upsample" or node.opset < 11
+    roi, scales, sizes = (
+        (None, *inputs, scales, None)[:2] + (None,) if is_old else (*inputs, None, None, None)[:3]
+    )
+    named = [axis_of(axis, x.ty.ndim) for axis in axes or range(x.ty.ndim)]
+    old, factors = [shape_of(x)[axis] for axis in named], _items(node, scales)
+    if factors:
+        new = [_scaled(node, *pair) for pair in zip(old, factors, strict=True)]
+    elif keep_aspect_ratio_policy == "stretch":
+        new, factors = extents(node.graph, sizes), [None] * len(named)
+    else:
+        factors = [
+            _in_proportion(node, old, extents(node.graph, sizes), keep_aspect_ratio_policy)
+        ] * len(named)
+        new = [_scaled(node, extent, factors[0], 0.5) for extent in old]
+    sides = _items(node, roi) if coordinate_transformation_mode == "tf_crop_and_resize" else []
+    crops = list(zip(sides, sides[len(named) :], strict=False)) or [(0.0, 1.0)] * len(named)
+    method = resize.Method(
+        mode.replace("bilinear", "linear"),
+        "asymmetric" if is_old else coordinate_transformation_mode,
+        "floor" if is_old else nearest_mode,
+        *(cubic_coeff_a, bool(exclude_outside), bool(antialias), extrapolation_value),
+    )
+    along = [resize.Axis(*each) for each in zip(named, new, factors, crops, strict=True)]
+    if is_old and mode == "nearest" and any(isinstance(f, float) and f < 1 for f in factors):
+        for axis in along:  # before opset 11, an axis that shrinks rounds up
+            x = resize.resize(
+                node.graph,
+                x,
+                [axis],
+                replace(method, rounding="ceil" if axis.scale < 1 else "floor"),
+            )
+        return x
+    return resize.resize(node.graph, x, along, method)
+
+
+@converts("GridSample")
+def grid_sample(
+    node: Node,
+    x: Expr,
+    grid: Expr,
+    *,
+    mode: str = "linear",
+    padding_mode: str = "zeros",
+    align_corners: int = 0,
+) -> Expr:
+    return resize.sample(
+        node.graph, x, grid, mode.removeprefix("bi"), padding_mode, bool(align_corners)
+    )
+
+
+@converts("AffineGrid")
+def affine_grid(node: Node, theta: Expr, size: Expr, *, align_corners: int = 0) -> Expr:
+    return resize.affine_grid(node.graph, theta, extents(node.graph, size)[2:], bool(align_corners))
+
+
+@converts("RoiAlign")
+def roi_align(
+    node: Node,
+    x: Expr,
+    boxes: Expr,
+    images: Expr,
+    *,
+    mode: str = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+    coordinate_transformation_mode: str = "",
+) -> Expr:
+    if mode != "avg":
+        raise Decline("TVM takes the maximum of other values than ONNX does")
+    is_aligned = (
+        coordinate_transformation_mode or ("half_pixel" if node.opset >= 16 else "")
+    ) == "half_pixel"
+    # Through a gather, which checks the indices.
+    images = op.take(
+        arange(node.graph, shape_of(x)[0], dtype_of(boxes)), op.expand_dims(images, 1), 0
+    )
+    boxes = boxes * like(boxes, spatial_scale) - like(boxes, 0.5 * is_aligned)
+    return op.vision.roi_align(
+        x,
+        op.concat([images, boxes], 1),
+        (output_height, output_width),
+        1.0,
+        sampling_ratio,
+        is_aligned,
+    )
+
+
+@converts("NonMaxSuppression")
+def non_max_suppression(
+    node: Node,
+    boxes: Expr,
+    scores: Expr,
+    most: Given = None,
+    overlap: Given = None,
+    least_score: Given = None,
+    *,
+    center_point_box: int = 0,
+) -> Expr:
+    graph = node.graph
+    first, second = moving.split(graph, boxes, 2, [2, 2])
+    if center_point_box:
+        first, second = first - second * like(boxes, 0.5), first + second * like(boxes, 0.5)
+    corners = emit(graph, op.concat([op.minimum(first, second), op.maximum(first, second)], 2))
+    limits = zip(
+        (most, overlap, least_score), (0, 0, -np.inf), ("int64", "float32", "float32"), strict=True
+    )
+    return suppress(
+        graph,
+        corners,
+        scores,
+        *(scalar(graph, usual if x is None else x, dtype) for x, usual, dtype in limits),
+    )

@@ -1,0 +1,1 @@
+"""What both readers build from Relax operators, for any extents, fixed or free."""

@@ -1,0 +1,296 @@
+"""Reshapes, slices, paddings and gathers whose arguments may be symbolic or come from data."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+from tvm import relax
+from tvm.relax import op
+
+from ...errors import Decline
+from ...ir import extents as ex
+from ...ir.tensor import LARGEST_EXTENT, Extent, equals, int64, tensor
+from ...simplify.builder import Builder
+from ...simplify.rules.shapes import broadcast_extent
+from .values import (
+    Given,
+    arange,
+    axis_of,
+    cast,
+    constant,
+    dtype_of,
+    elements,
+    emit,
+    extents,
+    is_known,
+    is_numeric,
+    is_tensor,
+    like,
+    scalar,
+    shape_of,
+    vector,
+)
+
+# Exporters write this, or more, for "to the end".
+_FAR = 2**31 - 1
+
+
+def reshape(graph: Builder, x: relax.Expr, shape: Sequence[Extent]) -> relax.Expr:
+    """One extent may be -1."""
+    old, new = shape_of(x), list(shape)
+    inferred = [axis for axis, extent in enumerate(new) if isinstance(extent, int) and extent < 0]
+    if len(inferred) > 1 or any(new[axis] != -1 for axis in inferred):
+        raise Decline(f"{new} is no shape")
+    for axis in inferred:
+        new[axis] = ex.quotient(old, new[:axis] + new[axis + 1 :])
+    is_same = len(old) == len(new) and all(map(ex.is_same, old, new))
+    return x if is_same else emit(graph, ex.reshape(x, new))
+
+
+def expand(graph: Builder, x: relax.Expr, shape: Sequence[Extent]) -> relax.Expr:
+    """The data and the shape broadcast against each other."""
+    old = shape_of(x)
+    pairs = list(itertools.zip_longest(old[::-1], shape[::-1], fillvalue=1))[::-1]
+    new = [broadcast_extent(pair) for pair in pairs]
+    units = [
+        1 if ex.holds(e <= 1) and not ex.is_same(e, n) else e
+        for e, n in zip(old, new[len(new) - len(old) :], strict=True)
+    ]
+    return full(graph, new, full(graph, units, x))
+
+
+def full(graph: Builder, shape: Sequence[Extent], value: relax.Expr) -> relax.Expr:
+    """`value` broadcasts to the shape, and must agree with it wherever its extent is not 1."""
+    old = shape_of(value := emit(graph, value))
+    is_already = len(old) == len(shape) and all(map(ex.is_same, old, shape))
+    return value if is_already else emit(graph, op.broadcast_to(value, ex.shape_expr(shape)))
+
+
+def tile(graph: Builder, x: relax.Expr, repeats: Sequence[Extent]) -> relax.Expr:
+    x = reshape(graph, x, [1] * (len(repeats) - x.ty.ndim) + shape_of(x))
+    fixed = [n if isinstance(n, int) and n > 0 else 1 for n in repeats]
+    x = emit(graph, op.tile(x, fixed)) if set(fixed) - {1} else x
+    # `tile` takes only numbers. Any other count is a broadcast along a new axis.
+    for axis, count in enumerate(repeats):
+        if not equals(count, fixed[axis]):
+            before, (extent, *after) = shape_of(x)[:axis], shape_of(x)[axis:]
+            if not equals(extent, 1):
+                x = emit(graph, op.expand_dims(x, axis))
+            copies = full(graph, [*before, count, *shape_of(x)[axis + 1 :]], x)
+            x = reshape(graph, copies, [*before, ex.product([count, extent]), *after])
+    return x
+
+
+def _position(graph: Builder, bound: Extent, extent: Extent) -> Extent:
+    """A bound of a forward slice, within 0 and the extent."""
+    if isinstance(bound, int) and (bound == 0 or abs(bound) >= _FAR):
+        return extent if bound > 0 else 0
+    if bound in graph.constants.sizes:
+        return ex.least(bound, extent)
+    return ex.select(bound < 0, ex.greatest(bound + extent, 0), ex.least(bound, extent))
+
+
+def cut(
+    graph: Builder, x: relax.Expr, axis: int, begin: Extent, end: Extent, step: int = 1
+) -> relax.Expr:
+    """As Python slices a list."""
+    extent = shape_of(x)[axis := axis_of(axis, x.ty.ndim)]
+    if step == 0:
+        raise Decline("a step is zero")
+    if isinstance(extent, int) and is_numeric([begin, end]):
+        kept = range(extent)[begin:end:step]
+        if kept == range(extent):
+            return x
+        begin, end, step = (
+            (kept[0], kept[-1] + np.sign(step).item(), kept.step) if kept else (0, 0, 1)
+        )
+        step = int(np.clip(step, -extent - 1, extent + 1))
+        return emit(
+            graph, op.strided_slice(x, [axis], [begin], [-extent - 1 if end < 0 else end], [step])
+        )
+    if step < 0:
+        return cut(graph, emit(graph, op.flip(x, axis)), axis, -1 - begin, -1 - end, -step)
+    begin, end = (_position(graph, ex.simplify(bound), extent) for bound in (begin, end))
+    if equals(begin, 0) and ex.is_same(end, extent) and step == 1:
+        return x
+    return between(graph, x, axis, begin, end, min(step, LARGEST_EXTENT))
+
+
+def between(
+    graph: Builder, x: relax.Expr, axis: int, begin: Extent, end: Extent, step: int = 1
+) -> relax.Expr:
+    """For bounds that lie inside the axis."""
+    bounds = [[int64(ex.simplify(bound))] for bound in (begin, end, step)]
+    return emit(graph, op.strided_slice(x, [axis], *bounds, assume_inbound=True))
+
+
+def cut_at_run_time(graph: Builder, x: relax.Expr, axes: Given, *bounds: Given) -> relax.Expr:
+    """`bounds` are the begins, ends and steps along `axes`."""
+    rank, known_axes, vectors = x.ty.ndim, elements(graph, axes), []
+    for given, whole in zip(bounds, (0, LARGEST_EXTENT, 1), strict=True):
+        given = cast(graph, given, "int64") if is_tensor(given) else vector(graph, given)
+        # Each axis picks its bound, or else the one at the end, which takes it whole.
+        choices = op.concat([given, constant([whole], "int64")])
+        if is_numeric(known_axes):
+            named = [axis_of(axis, rank) for axis in known_axes]
+            picks = constant([[*named, a].index(a) for a in range(rank)], "int64")
+        else:
+            places = op.floor_mod(cast(graph, axes, "int64"), constant(rank, "int64"))
+            unnamed = constant([len(known_axes)] * rank, "int64")
+            picks = op.scatter_elements(unnamed, places, arange(graph, len(known_axes)))
+        vectors.append(op.take(choices, picks, 0, mode="clip"))
+    return emit(graph, op.dynamic_strided_slice(x, *vectors))
+
+
+def split(graph: Builder, x: relax.Expr, axis: int, lengths: Sequence[Extent]) -> list[relax.Expr]:
+    shape, axis = shape_of(x), axis_of(axis, x.ty.ndim)
+    ends = list(map(ex.simplify, itertools.accumulate(lengths)))
+    if not ex.is_same(ends[-1], shape[axis]):  # they must add up
+        x = reshape(graph, x, [*shape[:axis], ends[-1], *shape[axis + 1 :]])
+    if len(ends) > 1 and is_numeric(ends):
+        parts = graph.emit(op.split(x, ends[:-1], axis))
+        return [emit(graph, relax.TupleGetItem(parts, index)) for index in range(len(ends))]
+    return [between(graph, x, axis, a, b) for a, b in itertools.pairwise([0, *ends])]
+
+
+def _pad_axis(
+    graph: Builder, x: relax.Expr, axis: int, sides: Sequence[Extent], mode: str, value: relax.Expr
+) -> relax.Expr:
+    shape = shape_of(x)
+    if mode == "constant":
+        before, after = (
+            [] if equals(n, 0) else [full(graph, [*shape[:axis], n, *shape[axis + 1 :]], value)]
+            for n in sides
+        )
+        return emit(graph, op.concat([*before, x, *after], axis))
+    at = arange(graph, ex.simplify(shape[axis] + sum(sides))) - scalar(graph, sides[0])
+    if mode == "reflect":
+        last = scalar(graph, ex.greatest(shape[axis] - 1, 1))
+        at = last - op.abs(op.floor_mod(at, last + last) - last)
+    return emit(graph, op.take(x, at, axis, mode="wrap" if mode == "circular" else "clip"))
+
+
+def pad(
+    graph: Builder, x: relax.Expr, widths: Sequence[Sequence[Extent]], mode: str, value: Given
+) -> relax.Expr:
+    """`widths` has a pair for each axis; a negative one crops. `mode` is that of `nn.pad`."""
+    sizes, added = graph.constants.sizes, []
+    for axis, sides in enumerate(widths):
+        first, last = (0 if side in sizes else ex.greatest(-side, 0) for side in sides)
+        if not (equals(first, 0) and equals(last, 0)):
+            x = cut(graph, x, axis, first, ex.greatest(shape_of(x)[axis] - last, 0))
+        added.append([side if side in sizes else ex.greatest(side, 0) for side in sides])
+    fill, flat = elements(graph, value), [side for sides in added for side in sides]
+    # `nn.pad` holds its value as a double, and mirrors or wraps no more than once.
+    reaches = zip(shape_of(x), added, strict=True)
+    if is_numeric([*flat, *fill]) and (isinstance(fill[0], float) or abs(fill[0]) < 2**53):
+        if mode in ("constant", "replicate") or all(
+            not isinstance(n, int) or max(sides) < n for n, sides in reaches
+        ):
+            return emit(graph, op.nn.pad(x, flat, mode, float(fill[0]))) if any(flat) else x
+    for axis, sides in enumerate(added):
+        if not all(equals(side, 0) for side in sides):
+            x = _pad_axis(graph, x, axis, sides, mode, scalar(graph, value, dtype_of(x)))
+    return x
+
+
+def signed_extents(graph: Builder, given: Given) -> list[Extent]:
+    """Like `extents`, for values that may be negative."""
+    if is_known(values := elements(graph, given)):
+        return values
+    zero = like(given, 0)
+    above = extents(graph, emit(graph, op.maximum(given, zero)))
+    below = extents(graph, emit(graph, op.maximum(op.negative(given), zero)))
+    return [a - b if v is None else v for v, a, b in zip(values, above, below, strict=True)]
+
+
+def from_the_start(graph: Builder, indices: relax.Expr, limits: Sequence[Extent]) -> relax.Expr:
+    """Negative indices count from the end. Several limits take turns along the last axis."""
+    known = graph.constants.array(indices)
+    if dtype_of(indices).startswith("uint") or (known is not None and (known >= 0).all()):
+        return indices
+    indices = cast(graph, indices, "int64")
+    limit = scalar(graph, limits[0]) if len(limits) == 1 else vector(graph, limits)
+    return emit(graph, op.where(op.less(indices, like(indices, 0)), indices + limit, indices))
+
+
+def take(graph: Builder, x: relax.Expr, indices: relax.Expr, axis: int) -> relax.Expr:
+    extent, known = shape_of(x)[axis := axis_of(axis, x.ty.ndim)], graph.constants.array(indices)
+    if (
+        known is not None
+        and isinstance(extent, int)
+        and ((known < -extent) | (known >= extent)).any()
+    ):
+        raise Decline(f"an index lies outside axis {axis} of {tensor(x)}")
+    return emit(graph, op.take(x, from_the_start(graph, indices, [extent]), axis))
+
+
+def nonzero_positions(graph: Builder, mask: relax.Expr) -> relax.Expr:
+    """In the flattened tensor. TVM's `nonzero` calls back into Python."""
+    flat = cast(graph, cast(graph, reshape(graph, mask, [-1]), "bool"), "int64")
+    (size,) = shape_of(flat)
+    (count,) = extents(graph, emit(graph, op.sum(flat)))
+    places = op.where(cast(graph, flat, "bool"), op.cumsum(flat, 0) - flat, scalar(graph, size))
+    spare = full(graph, [ex.simplify(size + 1)], constant(0, "int64"))
+    return between(
+        graph, emit(graph, op.scatter_elements(spare, places, arange(graph, size))), 0, 0, count
+    )
+
+
+def nonzero(graph: Builder, x: relax.Expr) -> list[relax.Expr]:
+    """One vector of indices for each axis."""
+    positions, indices = nonzero_positions(graph, x), []
+    for extent in shape_of(x)[:0:-1]:
+        divisor = scalar(graph, ex.greatest(extent, 1))
+        indices.append(emit(graph, op.floor_mod(positions, divisor)))
+        positions = emit(graph, op.floor_divide(positions, divisor))
+    return [positions, *indices[::-1]]
+
+
+def sequence(graph: Builder, start: Given, limit: Given, step: Given, dtype: str) -> relax.Expr:
+    """`start`, `start + step` and so on, short of `limit`."""
+    first, last, delta = (elements(graph, given)[0] for given in (start, limit, step))
+    if isinstance(delta, int | float) and delta == 0:
+        raise Decline("its step is zero")
+    exact = "int64" if "int" in dtype else "float64"
+    begin, end, stride = (scalar(graph, given, exact) for given in (start, limit, step))
+    if equals(first, 0) and equals(delta, 1) and last in graph.constants.sizes:
+        count = last
+    else:
+        # A step of zero is reported as a negative extent. Dividing by it would end the process.
+        is_stuck = op.equal(stride, like(stride, 0))
+        steps = op.floor_divide(begin - end, op.where(is_stuck, like(stride, 1), stride))
+        steps = op.where(
+            is_stuck, like(stride, -1), op.maximum(op.negative(steps), like(stride, 0))
+        )
+        (count,) = extents(graph, cast(graph, steps, "int64"))
+    work = "int64" if "int" in dtype else "float64" if dtype == "float64" else "float32"
+    values = arange(graph, count, work)
+    values = values if equals(delta, 1) else values * scalar(graph, step, work)
+    return cast(graph, values if equals(first, 0) else values + scalar(graph, start, work), dtype)
+
+
+def top(graph: Builder, x: relax.Expr, k: Extent, axis: int, is_largest: bool) -> list[relax.Expr]:
+    """The values and their indices. Among equal ones the first comes first."""
+    axis, dtype = axis_of(axis, x.ty.ndim), dtype_of(x)
+    # TVM sorts only some types.
+    keys = (
+        x
+        if dtype in ("float32", "float64", "int32", "int64")
+        else cast(graph, x, "float32" if "float" in dtype else "int64")
+    )
+    if dtype == "uint64":
+        keys = emit(graph, op.bitwise_xor(keys, like(keys, -(2**63))))
+    if isinstance(k, int) and k > 0 and keys is x:
+        both = graph.emit(op.topk(x, k, axis, "both", is_largest, "int64"))
+        return [emit(graph, relax.TupleGetItem(both, index)) for index in (0, 1)]
+    order = cut(graph, emit(graph, op.argsort(keys, axis, is_largest, "int64")), axis, 0, k)
+    order = full(graph, [k if a == axis else n for a, n in enumerate(shape_of(x))], order)
+    return [emit(graph, op.gather_elements(x, order, axis)), order]
+
+
+def one_hot(graph: Builder, indices: relax.Expr, depth: Extent, axis: int) -> relax.Expr:
+    """As booleans."""
+    axis, rank = axis_of(axis, indices.ty.ndim + 1), indices.ty.ndim + 1
+    classes = reshape(graph, arange(graph, depth), [depth] + [1] * (rank - 1 - axis))
+    return emit(graph, op.equal(op.expand_dims(cast(graph, indices, "int64"), axis), classes))

@@ -1,0 +1,372 @@
+"""Products, windows, norms, resampling and recurrent layers."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from tvm import relax, tirx
+from tvm.relax import op
+
+from ...errors import Decline
+from ...ir.tensor import Extent
+from ..parts import moving, resize, windows
+from ..parts.recurrent import Cell, Weights, recur
+from ..parts.values import (
+    Given,
+    arange,
+    cast,
+    computing_type,
+    constant,
+    dtype_of,
+    emit,
+    like,
+    scalar,
+    shape_of,
+)
+from ..parts.windows import Sliding
+from .node import Node, converts
+
+Expr = relax.Expr
+Ints = Sequence[int]
+
+
+@converts("mm bmm matmul.default")
+def matmul(_: Node, a: Expr, b: Expr) -> Expr:
+    return op.matmul(a, b)
+
+
+@converts("linear.default")
+def linear(_: Node, x: Expr, weight: Expr, bias: Expr | None = None) -> Expr:
+    y = op.matmul(x, op.permute_dims(weight))
+    return y if bias is None else y + bias
+
+
+@converts("addmm")
+def add_matmul(
+    node: Node, bias: Expr, a: Expr, b: Expr, *, beta: float = 1, alpha: float = 1
+) -> Expr:
+    y = op.matmul(a, b) if alpha == 1 else op.matmul(a, b) * node.operand(alpha)
+    return y if beta == 0 else y + (bias if beta == 1 else bias * node.operand(beta))
+
+
+@converts("scaled_dot_product_attention.default")
+def attention(
+    node: Node,
+    q: Expr,
+    k: Expr,
+    v: Expr,
+    attn_mask: Expr | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: Given = None,
+    enable_gqa: bool = False,
+) -> Expr:
+    graph, dtype, rank = node.graph, computing_type(q), q.ty.ndim
+    if dropout_p:
+        raise Decline("it is in training mode; export the model for inference")
+    if enable_gqa:
+        k, v = (
+            emit(graph, op.repeat(each, shape_of(q)[-3] // shape_of(each)[-3], rank - 3))
+            for each in (k, v)
+        )
+    q, k, v = (cast(graph, each, dtype) for each in (q, k, v))
+    factor = (
+        op.rsqrt(scalar(graph, shape_of(q)[-1], dtype))
+        if scale is None
+        else scalar(graph, scale, dtype)
+    )
+    scores = op.matmul(q, op.permute_dims(k, [*range(rank - 2), rank - 1, rank - 2])) * factor
+    never = like(q, -math.inf)
+    if is_causal:
+        is_seen = op.less_equal(
+            arange(graph, shape_of(k)[-2]), op.expand_dims(arange(graph, shape_of(q)[-2]), 1)
+        )
+        scores = scores + op.where(is_seen, like(q, 0), never)
+    if attn_mask is None:
+        return op.matmul(op.nn.softmax(scores, -1), v)
+    bias = op.where(attn_mask, like(q, 0), never) if dtype_of(attn_mask) == "bool" else attn_mask
+    bias = cast(graph, bias, dtype)
+    is_blind = op.less(op.max(op.astype(op.not_equal(bias, never), dtype), -1, True), like(q, 1))
+    # A query that sees no key gives zeros.
+    return op.where(is_blind, like(q, 0), op.matmul(op.nn.softmax(scores + bias, -1), v))
+
+
+def _each(values: int | Ints, rank: int) -> list[int]:
+    return [values] * rank if isinstance(values, int) else list(values) * (rank // len(values))
+
+
+@converts("convolution")
+def convolution(
+    node: Node,
+    x: Expr,
+    weight: Expr,
+    bias: Expr | None,
+    stride: Ints,
+    padding: Ints,
+    dilation: Ints,
+    transposed: bool,
+    extra: Ints,
+    groups: int,
+) -> Expr:
+    taps = shape_of(weight)[2:]
+    window = Sliding(
+        taps, *[_each(values, len(taps)) for values in (stride, dilation, padding, padding)]
+    )
+    if transposed:
+        y = windows.convolve_transposed(
+            node.graph, x, weight, window, groups, _each(extra, len(taps))
+        )
+    else:
+        y = windows.convolve(node.graph, x, weight, window, groups)
+    return windows.with_bias(node.graph, y, bias)
+
+
+def _pooling(
+    node: Node, x: Expr, size: Ints, stride: Ints, padding: Ints, dilation: Any = 1
+) -> tuple[Expr, Sliding]:
+    """With a batch axis, which PyTorch lets one leave out."""
+    rank = int(node.operator.partition("pool")[2][0])
+    window = Sliding(
+        *[_each(values, rank) for values in (size, stride or size, dilation, padding, padding)]
+    )
+    return moving.reshape(node.graph, x, [1] * (rank + 2 - x.ty.ndim) + shape_of(x)), window
+
+
+def _batched_as(node: Node, y: Expr, x: Expr) -> Expr:
+    return moving.reshape(node.graph, y, shape_of(y)[-x.ty.ndim :])
+
+
+@converts("max_pool2d_with_indices max_pool3d_with_indices")
+def max_pool(
+    node: Node,
+    x: Expr,
+    size: Ints,
+    stride: Ints = (),
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+) -> list[Expr]:
+    return [
+        _batched_as(
+            node,
+            windows.max_pool(
+                node.graph, *_pooling(node, x, size, stride, padding, dilation), ceil_mode
+            ),
+            x,
+        )
+    ]
+
+
+@converts("avg_pool1d avg_pool2d avg_pool3d")
+def average_pool(
+    node: Node,
+    x: Expr,
+    size: Ints,
+    stride: Ints = (),
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Expr:
+    operands = node.graph, *_pooling(node, x, size, stride, padding), ceil_mode
+    if divisor_override is None:
+        return _batched_as(node, windows.average_pool(*operands, count_include_pad), x)
+    return _batched_as(node, windows.sum_pool(*operands), x) / like(x, divisor_override)
+
+
+@converts("adaptive_avg_pool1d")
+def adaptive_pool(node: Node, x: Expr, size: Ints) -> Expr:
+    batched = moving.reshape(node.graph, x, [1] * (3 - x.ty.ndim) + shape_of(x))
+    return _batched_as(node, emit(node.graph, op.nn.adaptive_avg_pool1d(batched, list(size))), x)
+
+
+def _weights(node: Node, x: Expr, shape: Sequence[Extent], *given: Expr | None) -> list[Expr]:
+    return [
+        moving.full(node.graph, shape, node.operand(usual if w is None else w))
+        for w, usual in zip(given, (1, 0), strict=True)
+    ]
+
+
+@converts("native_layer_norm")
+def layer_norm(
+    node: Node, x: Expr, shape: Sequence[Extent], weight: Expr | None, bias: Expr | None, eps: float
+) -> list[Expr]:
+    return [
+        op.nn.layer_norm(
+            x, *_weights(node, x, shape, weight, bias), list(range(-len(shape), 0)), eps
+        )
+    ]
+
+
+@converts("group_norm.default")
+def group_norm(
+    node: Node,
+    x: Expr,
+    groups: int,
+    weight: Expr | None = None,
+    bias: Expr | None = None,
+    eps: float = 1e-5,
+    cudnn: bool = True,
+) -> Expr:
+    spatial = moving.reshape(node.graph, x, shape_of(x) + [1] * (3 - x.ty.ndim))
+    y = op.nn.group_norm(
+        spatial,
+        *_weights(node, x, shape_of(x)[1:2], weight, bias),
+        groups,
+        1,
+        list(range(2, spatial.ty.ndim)),
+        eps,
+    )
+    return moving.reshape(node.graph, emit(node.graph, y), shape_of(x))
+
+
+@converts("native_group_norm")
+def native_group_norm(
+    node: Node, x: Expr, weight: Expr | None, bias: Expr | None, *rest: Any
+) -> list[Expr]:
+    return [group_norm(node, x, rest[-2], weight, bias, rest[-1])]
+
+
+@converts("instance_norm.default")
+def instance_norm(
+    node: Node,
+    x: Expr,
+    weight: Expr | None,
+    bias: Expr | None,
+    mean: Expr | None,
+    variance: Expr | None,
+    uses_input: bool,
+    momentum: float,
+    eps: float,
+    cudnn: bool,
+) -> Expr:
+    weights = _weights(node, x, shape_of(x)[1:2], weight, bias)
+    if uses_input:
+        return op.nn.instance_norm(x, *weights, 1, list(range(2, x.ty.ndim)), eps)
+    return relax.TupleGetItem(
+        op.nn.batch_norm(x, *weights, mean, variance, 1, eps, training=False), 0
+    )
+
+
+_PAD_MODES = {"constant": "constant", "reflection": "reflect", "replication": "replicate"}
+
+
+@converts("pad.default constant_pad_nd.default")
+@converts(
+    " ".join(f"{kind}_pad{n}d.default" for kind in ("reflection", "replication") for n in "123")
+)
+def pad(node: Node, x: Expr, amounts: Sequence[Extent], *rest: Any) -> Expr:
+    if node.operator != "pad":
+        rest = _PAD_MODES[node.operator.partition("_")[0]], *rest
+    mode, value = (*rest, *("constant", None)[len(rest) :])
+    widths = list(zip(amounts[::2], amounts[1::2], strict=True))[::-1]
+    return moving.pad(
+        node.graph,
+        x,
+        [(0, 0)] * (x.ty.ndim - len(widths)) + widths,
+        mode,
+        0 if value is None else value,
+    )
+
+
+_UPSAMPLING = "nearest1d nearest2d nearest3d linear1d bilinear2d trilinear3d bicubic2d"
+_EXACT = "nearest_exact1d nearest_exact2d nearest_exact3d bilinear2d_aa bicubic2d_aa"
+
+
+@converts(
+    " ".join(
+        [
+            *(f"upsample_{n}.vec" for n in _UPSAMPLING.split()),
+            *(f"_upsample_{n}.vec" for n in _EXACT.split()),
+        ]
+    )
+)
+def upsample(node: Node, x: Expr, sizes: Sequence[Extent] | None, *rest: Any) -> Expr:
+    name, (*aligns, scales) = node.operator, rest
+    if "nearest" in name:
+        method = resize.Method(
+            coordinates="tf_half_pixel_for_nn" if "exact" in name else "asymmetric",
+            rounding="floor",
+        )
+    else:
+        mode, is_smooth = "cubic" if "cubic" in name else "linear", name.endswith("_aa")
+        coordinates = "align_corners" if aligns[0] else "half_pixel"
+        method = resize.Method(
+            mode,
+            coordinates,
+            cubic_a=-0.5 if is_smooth else -0.75,
+            excludes_outside=is_smooth,
+            antialias=is_smooth,
+        )
+    sizes = sizes or [
+        resize.scaled(n, scale, "float64") for n, scale in zip(shape_of(x)[2:], scales, strict=True)
+    ]
+    axes = [resize.Axis(2 + a, size, scales[a] if scales else None) for a, size in enumerate(sizes)]
+    return resize.resize(node.graph, x, axes, method)
+
+
+@converts("grid_sampler.default grid_sampler_2d.default grid_sampler_3d.default")
+def grid_sample(node: Node, x: Expr, grid: Expr, mode: int, padding: int, aligns: bool) -> Expr:
+    return resize.sample(
+        node.graph,
+        x,
+        grid,
+        ("linear", "nearest", "cubic")[mode],
+        ("zeros", "border", "reflection")[padding],
+        aligns,
+    )
+
+
+@converts("affine_grid_generator.default")
+def affine_grid(node: Node, theta: Expr, size: Sequence[Extent], aligns: bool) -> Expr:
+    return resize.affine_grid(node.graph, theta, size[2:], aligns)
+
+
+# name: (the cell, its activations, where PyTorch has each of the cell's gates)
+_CELLS = {
+    "lstm": ("LSTM", [tirx.sigmoid, tirx.tanh, tirx.tanh], [0, 3, 1, 2]),
+    "gru": ("GRU", [tirx.sigmoid, tirx.tanh], [1, 0, 2]),
+    "rnn_tanh": ("RNN", [tirx.tanh], [0]),
+    "rnn_relu": ("RNN", [lambda x: tirx.max(x, 0)], [0]),
+}
+
+
+@converts(" ".join(f"{name}.input" for name in _CELLS))
+def recurrent(
+    node: Node,
+    x: Expr,
+    first: Any,
+    weights: Sequence[Expr],
+    has_biases: bool,
+    layers: int,
+    dropout: float,
+    train: bool,
+    is_bidirectional: bool,
+    is_batch_first: bool,
+) -> list[Expr]:
+    graph, (kind, activations, gates) = node.graph, _CELLS[node.operator]
+    first, directions, each = (
+        first if kind == "LSTM" else [first],
+        1 + is_bidirectional,
+        2 + 2 * has_biases,
+    )
+    if len(weights) != layers * directions * each or (train and dropout):
+        raise Decline("projections and training mode are not supported")
+    size = shape_of(weights[1])[1]
+    rows = constant([gate * size + row for gate in gates for row in range(size)], "int64")
+
+    def run(x: Expr, index: int) -> list[Expr]:
+        own = Weights(*[emit(graph, op.take(w, rows, 0)) for w in weights[index * each :][:each]])
+        states = [moving.take(graph, state, constant(index, "int64"), 0) for state in first]
+        cell = Cell(
+            kind, activations, is_reversed=bool(index % directions), resets_after_product=True
+        )
+        return recur(graph, cell, x, own, [*states, None][:2])
+
+    x, runs = emit(graph, op.permute_dims(x, [1, 0, 2])) if is_batch_first else x, []
+    for layer in range(layers):
+        runs += [run(x, layer * directions + direction) for direction in range(directions)]
+        x = emit(graph, op.concat([steps for steps, *_ in runs[-directions:]], 2))
+    last = [op.stack([results[which] for results in runs], 0) for which in (1, 2)[: len(first)]]
+    return [op.permute_dims(x, [1, 0, 2]) if is_batch_first else x, *last]

@@ -1,0 +1,43 @@
+"""Graph rewrites that come before and between the conversions, and the sets they run in."""
+
+import tvm
+from tvm import relax
+
+from ..ir.bindings import functions
+from .driver import rewrite
+from .rules import folding, norms, raising, shapes, slices
+
+
+def raise_ops(mod: tvm.IRModule) -> tvm.IRModule:
+    def called(module: tvm.IRModule) -> set[tvm.ir.GlobalVar]:
+        return {v for _, func in functions(module) for v in relax.analysis.all_global_vars(func)}
+
+    if not any(raising.hides_operators(func) for _, func in functions(mod)):
+        return mod
+    result = rewrite(mod, raising.rules(mod))
+    if not result.same_as(mod):
+        for kernel in called(mod) - called(result):
+            if "global_symbol" not in (mod[kernel].attrs or {}):
+                del result[kernel]
+    return result
+
+
+def simplify_slices(mod: tvm.IRModule) -> tvm.IRModule:
+    return rewrite(mod, slices.RULES)
+
+
+def fold_constants(mod: tvm.IRModule) -> tvm.IRModule:
+    return rewrite(mod, [folding.fold])
+
+
+def tidy(mod: tvm.IRModule) -> tvm.IRModule:
+    """Fold what a conversion did to the weights."""
+    mod = fold_constants(relax.transform.CanonicalizeBindings()(mod))
+    return relax.transform.DeadCodeElimination()(mod)
+
+
+def simplify(mod: tvm.IRModule) -> tvm.IRModule:
+    """All the rules together."""
+    mod = relax.transform.CanonicalizeBindings()(mod)
+    rules = [folding.fold, *raising.rules(mod), *slices.RULES, *shapes.RULES, *norms.RULES]
+    return tidy(rewrite(mod, rules))

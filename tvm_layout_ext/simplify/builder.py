@@ -1,0 +1,119 @@
+"""Builds a function binding by binding, and offers each call to the rules before it is bound."""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tvm
+from tvm import relax
+
+from ..compat import Constant
+from ..ir.constants import Constants
+from ..ir.extents import fresh
+from ..ir.tensor import Extent, int64, op_name, tensor
+from .rule import Rule, with_args
+
+
+class Builder:
+    """What a replacement calls is offered to the rules too, and rules only look back."""
+
+    def __init__(self, rules: Sequence[Rule], mod: tvm.IRModule | None = None) -> None:
+        self.module = relax.BlockBuilder(mod)  # infers types, and collects new kernels
+        self.constants = Constants()
+        self.uses: collections.Counter[relax.Expr] = collections.Counter()
+        self.written: set[relax.Expr] = set()  # these may be changed in place, and are left alone
+        self.rewrites = 0
+        self._rules_for = functools.cache(lambda name: [r for r in rules if r.may_match(name)])
+        self._sources: dict[relax.Expr, relax.Expr] = {}
+        self._bindings: list[relax.Binding] = []
+        self._is_dataflow = False
+        self._memo: collections.ChainMap[Any, Any] = collections.ChainMap()
+
+    @contextlib.contextmanager
+    def block(self, is_dataflow: bool = False) -> Iterator[list[relax.Binding]]:
+        """Collects the bindings that are emitted meanwhile."""
+        outer = self._bindings, self._is_dataflow, self._sources, self._memo
+        self._bindings, self._is_dataflow = [], is_dataflow
+        # The variables of another block may be out of reach.
+        self._sources, self._memo = {}, self._memo.new_child()
+        try:
+            yield self._bindings
+        finally:
+            self._bindings, self._is_dataflow, self._sources, self._memo = outer
+
+    def source(self, expr: relax.Expr) -> relax.Expr:
+        """What a variable of this block is bound to, or else `expr` itself."""
+        return self._sources.get(expr, expr)
+
+    def number(self, expr: relax.Expr) -> float | None:
+        """The value of a constant that has one element."""
+        is_single = isinstance(expr, Constant) and tensor(expr).elements == 1
+        return self.constants.elements(expr)[0] if is_single else None  # type: ignore[index]
+
+    def once(self, key: Any, make: Callable[[], Any]) -> Any:
+        """What `make` emits is shared by the rest of the block."""
+        if key not in self._memo:
+            self._memo[key] = make()
+        return self._memo[key]
+
+    def emit(self, expr: relax.Expr, like: relax.Var | None = None) -> relax.Expr:
+        """A variable or a literal for `expr`, whose calls may nest.
+
+        A new variable takes the name of `like`, and is `like` itself if that has the right type.
+        """
+        if isinstance(expr, relax.Tuple):
+            fields = self._operands(expr.fields)
+            return self.module.normalize(expr if fields is None else relax.Tuple(fields))
+        if isinstance(expr, relax.TupleGetItem):
+            whole = self.emit(expr.tuple_value)
+            if isinstance(whole, relax.Tuple):
+                return whole.fields[expr.index]
+            return self.bind(self.module.normalize(relax.TupleGetItem(whole, expr.index)), like)
+        if not isinstance(expr, relax.Call) or tvm.ir.is_prim_expr(expr):
+            return expr
+        args = self._operands(expr.args)
+        call = self.module.normalize(expr if args is None else with_args(expr, args))
+        if not self.written or self.written.isdisjoint([like, *relax.analysis.free_vars(call)]):
+            for rule in self._rules_for(op_name(call)):
+                if (replacement := rule.apply(call, self)) is not None:
+                    self.rewrites += 1
+                    return self.emit(replacement, like)
+        return self.bind(call, like)
+
+    def bind(self, value: relax.Expr, like: relax.Var | None = None) -> relax.Var:
+        """Bind a value that has its type, as it is."""
+        if like is None:
+            var = self.new_var(value.ty)
+        else:
+            var = like if value.ty.is_base_of(like.ty) else type(like)(like.name, value.ty)
+        self.append(relax.VarBinding(var, value))
+        return var
+
+    def append(self, binding: relax.Binding) -> None:
+        self._bindings.append(binding)
+        if isinstance(binding, relax.VarBinding) and binding.var not in self.written:
+            self._sources[binding.var] = binding.value
+            self.constants.record(binding.var, binding.value)
+
+    def new_var(self, ty: relax.Type, name: str = "lv") -> relax.Var:
+        return (relax.DataflowVar if self._is_dataflow else relax.Var)(name, ty)
+
+    def name_extents(self, expr: relax.Expr, known: Sequence[Extent] = ()) -> relax.Var:
+        """A tensor or a shape, with a new symbol for each extent that is None in `known`."""
+        expr = self.emit(expr)
+        known = known or [None] * expr.ty.ndim
+        shape = [fresh() if extent is None else int64(extent) for extent in known]
+        if isinstance(expr.ty, relax.ShapeType):
+            var = self.new_var(relax.ShapeType(shape))
+        else:
+            var = self.new_var(relax.TensorType(shape, expr.ty.dtype, expr.ty.vdevice))
+        self.append(relax.MatchCast(var, expr, var.ty))
+        return var
+
+    def _operands(self, exprs: Sequence[relax.Expr]) -> list[relax.Expr] | None:
+        """None if all are emitted already."""
+        old = list(exprs)
+        new = list(map(self.emit, old))
+        return None if all(a.same_as(b) for a, b in zip(old, new, strict=True)) else new

@@ -1,0 +1,99 @@
+"""The vocabulary of graph rewrites: a pattern, checks that give reasons, and a replacement.
+
+TVM's `relax.dpl` takes a map of all the function's bindings for each match, which makes a pass
+quadratic, and it cannot look at the value of a constant.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tvm import relax
+
+from ..errors import Decline
+from ..ir.operators import qualified
+from ..ir.tensor import op_name
+
+if TYPE_CHECKING:
+    from .builder import Builder
+
+Captures = dict[str, relax.Expr]
+_COMMUTATIVE = set(qualified("add multiply maximum minimum"))
+# Exporters write constants such as sqrt(2 / pi) with four digits or more.
+_SAME_NUMBER = 2e-4
+
+
+class Op:
+    """A call of one of some operators, or of any if none is named.
+
+    An operand is another Op, a number, or a name that captures it. Those left out may be anything.
+    """
+
+    def __init__(self, names: str, *operands: "Pattern", named: str = "") -> None:
+        self.names, self.operands, self.named = qualified(names), operands, named
+
+
+Pattern = Op | str | float
+
+
+def matches(
+    pattern: Pattern, expr: relax.Expr, graph: "Builder", found: Captures
+) -> Iterator[Captures]:
+    if isinstance(pattern, str):
+        if found.get(pattern, expr).same_as(expr):
+            yield found | {pattern: expr}
+    elif not isinstance(pattern, Op):
+        number = graph.number(expr)
+        if number is not None and abs(number - pattern) <= _SAME_NUMBER * abs(pattern):
+            yield found
+    elif (name := op_name(call := graph.source(expr))) and name in (pattern.names or [name]):
+        found = found | {pattern.named: expr} if pattern.named else found
+        args = list(call.args)
+        for order in [args, args[::-1]] if name in _COMMUTATIVE and pattern.operands else [args]:
+            yield from _all_match(pattern.operands, order, graph, found)
+
+
+def _all_match(
+    patterns: Sequence[Pattern], exprs: Sequence[relax.Expr], graph: "Builder", found: Captures
+) -> Iterator[Captures]:
+    if not patterns:
+        yield found
+    elif exprs:
+        for more in matches(patterns[0], exprs[0], graph, found):
+            yield from _all_match(patterns[1:], exprs[1:], graph, more)
+
+
+# Takes the graph, the call and what the pattern captured. Raises Decline.
+Replacement = Callable[..., relax.Expr]
+
+
+@dataclass(frozen=True)
+class Rule:
+    patterns: Sequence[Op]
+    replace: Replacement
+
+    def may_match(self, name: str) -> bool:
+        return any(name in (pattern.names or [name]) for pattern in self.patterns)
+
+    def apply(self, call: relax.Call, graph: "Builder") -> relax.Expr | None:
+        for pattern in self.patterns:
+            for found in matches(pattern, call, graph, {}):
+                try:
+                    return self.replace(graph, call, **found)
+                except Decline:
+                    continue
+        return None
+
+
+def rule(*patterns: Op) -> Callable[[Replacement], Rule]:
+    return lambda replace: Rule(patterns, replace)
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise Decline(reason)
+
+
+def with_args(call: relax.Call, args: Sequence[relax.Expr]) -> relax.Call:
+    """The same operator and attributes, with the type left to be inferred again."""
+    return relax.Call(call.op, list(args), call.attrs, call.ty_args, call.span)

@@ -1,0 +1,73 @@
+"""RaiseOps: importers' opaque kernels become Relax operators again."""
+
+import functools
+
+import tvm
+from tvm import relax
+
+from ...errors import Decline
+from ...ir.bindings import all_bindings
+from ...ir.constants import from_numpy
+from ...ir.tensor import Tensor, op_name, provably_equal, tensor
+from ...kernel.recognize import recognize
+from ..builder import Builder
+from ..rule import Op, Rule, require, rule
+
+
+def _has_type(expr: relax.Expr, wanted: Tensor) -> bool:
+    got = tensor(expr)
+    is_alike = (got.rank, got.dtype) == (wanted.rank, wanted.dtype)
+    return is_alike and all(map(provably_equal, got.shape, wanted.shape))
+
+
+def _as_literal(graph: Builder, expr: relax.Expr) -> relax.Expr | None:
+    values = graph.constants.array(expr)
+    return None if values is None else from_numpy(values)
+
+
+def hides_operators(func: relax.Function) -> bool:
+    names = ("relax.call_tir", "relax.shape_of")
+    return any(op_name(binding.value) in names for binding in all_bindings(func))
+
+
+def rules(mod: tvm.IRModule) -> list[Rule]:
+    operator_of = functools.cache(lambda kernel: recognize(mod[kernel]))
+    from_shapes: set[relax.Expr] = set()
+
+    @rule(Op("call_tir", "kernel", "operands"))
+    def raise_kernel(
+        graph: Builder, call: relax.Call, kernel: tvm.ir.GlobalVar, operands: relax.Tuple
+    ) -> relax.Expr:
+        require(
+            len(call.args) == 2 and isinstance(call.ty, relax.TensorType), "it is no plain call"
+        )
+        require(
+            all(isinstance(x.ty, relax.TensorType) for x in operands.fields), "it takes scalars"
+        )
+        require(operator_of(kernel), "no operator has its formula")
+        scalars = [tensor(x).rank == 0 and _as_literal(graph, x) for x in operands.fields]
+        args = [
+            new if isinstance(new, relax.Expr) else x
+            for new, x in zip(scalars, operands.fields, strict=True)
+        ]
+        raised = graph.module.normalize(operator_of(kernel)(args))
+        require(_has_type(raised, tensor(call)), "the operator would have another type")
+        return raised
+
+    @rule(Op("shape_of", "x"))
+    def read_shape(_: Builder, __: relax.Call, x: relax.Expr) -> relax.Expr:
+        require(isinstance(x.ty.shape, relax.ShapeExpr), "the shape is not known")
+        from_shapes.add(x.ty.shape)
+        return x.ty.shape
+
+    @rule(Op(""))
+    def fold_index(graph: Builder, call: relax.Call) -> relax.Expr:
+        """Importers wrap negative indices with the shape; a constant becomes one again."""
+        require(not from_shapes.isdisjoint(call.args), "it does not read a shape")
+        require(getattr(call.ty, "dtype", "") in ("bool", "int32", "int64"), "it is no index")
+        if (known := _as_literal(graph, call)) is None:
+            raise Decline("its value is not known")
+        from_shapes.add(known)
+        return known
+
+    return [raise_kernel, read_shape, fold_index]

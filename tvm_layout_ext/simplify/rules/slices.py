@@ -1,0 +1,67 @@
+"""SimplifySlices: slices become static, disappear, or turn out to be empty."""
+
+from tvm import relax
+
+from ...ir.operators import static_bounds
+from ...ir.tensor import LARGEST_EXTENT, Extent, equals, provably_equal, tensor
+from ..builder import Builder
+from ..rule import Op, require, rule
+
+
+def takes_all(extent: Extent, begin: Extent, end: Extent, stride: Extent) -> bool:
+    if not all(isinstance(bound, int) for bound in (begin, end, stride)):
+        return equals(begin, 0) and equals(stride, 1) and provably_equal(end, extent)
+    elements = range(extent if isinstance(extent, int) else LARGEST_EXTENT)
+    return stride != 0 and elements[begin:end:stride] == elements
+
+
+def cuts_of(graph: Builder, call: relax.Call) -> list[tuple[Extent, ...]]:
+    """Begin, end and stride along each axis of a dynamic slice, or None where unknown."""
+    unknown = [None] * call.args[0].ty.ndim
+    return list(
+        zip(*[graph.constants.elements(arg) or unknown for arg in call.args[1:]], strict=True)
+    )
+
+
+@rule(Op("dynamic_strided_slice", "x"))
+def make_static(graph: Builder, call: relax.Call, x: relax.Expr) -> relax.Expr:
+    require(x.ty.ndim >= 0, "its rank is unknown")
+    shape, cuts = tensor(x).shape, cuts_of(graph, call)
+    axes = [axis for axis, cut in enumerate(cuts) if not takes_all(shape[axis], *cut)]
+    bounds = [[cuts[axis][which] for axis in axes] for which in range(3)]
+    require(all(isinstance(b, int) for row in bounds for b in row), "its bounds are not constant")
+    require(0 not in bounds[2], "a stride of zero is an error at run time")
+    # Clamped, so that TVM's arithmetic on them cannot overflow.
+    clamped = [[max(-LARGEST_EXTENT, min(b, LARGEST_EXTENT)) for b in row] for row in bounds]
+    return relax.op.strided_slice(x, axes, *clamped)
+
+
+@rule(Op("strided_slice nn.pad tile concat"))
+def empty_result(_: Builder, call: relax.Call) -> relax.Expr:
+    require(tensor(call).is_empty, "it has elements")
+    return relax.op.zeros(call.ty.shape, tensor(call).dtype)
+
+
+@rule(Op("nn.pad", "x"))
+def pad_of_nothing(_: Builder, call: relax.Call, x: relax.Expr) -> relax.Expr:
+    require(tensor(x).is_empty and call.attrs.pad_mode == "constant", "it pads some data")
+    return relax.op.full(call.ty.shape, relax.const(call.attrs.pad_value, tensor(call).dtype))
+
+
+@rule(Op("concat", "parts"))
+def concat_of_nothing(_: Builder, call: relax.Call, parts: relax.Expr) -> relax.Expr:
+    require(isinstance(parts, relax.Tuple), "its parts are not written in place")
+    kept = [part for part in parts.fields if not tensor(part).is_empty]
+    require(0 < len(kept) < len(parts.fields), "no part is empty")
+    return kept[0] if len(kept) == 1 else relax.op.concat(kept, call.attrs.axis)
+
+
+@rule(Op("strided_slice", "x"))
+def slice_of_everything(_: Builder, call: relax.Call, x: relax.Expr) -> relax.Expr:
+    bounds, shape = static_bounds(call), tensor(x).shape
+    is_whole = bounds is not None and all(takes_all(shape[a], *cut) for a, cut in bounds.items())
+    require(is_whole, "it may cut something off")
+    return x
+
+
+RULES = [make_static, empty_result, pad_of_nothing, concat_of_nothing, slice_of_everything]
