@@ -15,8 +15,9 @@ from tvm_layout_ext.running import Runner
 
 import tvm_layout_ext as tle
 from tvm_layout_ext.ir.bindings import all_bindings
+from tvm_layout_ext.ir.operators import CONVOLUTIONS
 from tvm_layout_ext.ir.tensor import op_name
-from tvm_layout_ext.layout.requests import CONVOLUTIONS, read_requests
+from tvm_layout_ext.layout.requests import read_requests
 from tvm_layout_ext.pipeline import lower, read_target
 from tvm_layout_ext.report.counting import count, count_for_tvm, prepare_as_tvm_would
 

@@ -31,6 +31,12 @@ MODELS = {
     "CoordConv": ("nets", (1, 3, 64, 64)),
     "CenterNetHead": ("nets", (1, 3, 64, 64)),
     "crop": ("onnx", (1, 3, 64, 64)),
+    "resnet18_free": ("torchvision", IMAGE),  # with a free batch, height and width
+    "minilm": ("transformers", (1, 128)),
+    "minilm_free": ("transformers", (1, 128)),
+    "vit_small_patch16_224": ("timm", IMAGE),
+    "whisper_encoder": ("transformers", (1, 80, 3000)),
+    "distilgpt2": ("transformers", (1, 128)),
 }
 
 
@@ -40,6 +46,8 @@ def _origin(name: str) -> tuple[str, tuple[int, ...]]:
 
 
 def inputs(name: str) -> list[np.ndarray]:
+    if len(shape := _origin(name)[1]) == 2:
+        return [np.random.default_rng(0).integers(1, 9999, shape)]
     image = np.random.default_rng(0).standard_normal(_origin(name)[1], dtype="float32")
     return [image, np.array([4, 8]), np.array([36, 56])] if name == "crop" else [image]
 
@@ -57,13 +65,17 @@ def _network(name: str) -> tuple[Any, tuple[Any, ...]]:
     import torchvision
 
     source, shape = _origin(name)
+    if source == "transformers":
+        return nets.Pretrained(name.removesuffix("_free")).eval(), tuple(
+            map(torch.from_numpy, inputs(name))
+        )
     make: dict[str, Callable[[str], Any]] = {
         "torchvision": torchvision.models.get_model,
         "timm": timm.create_model,
         "nets": lambda name: getattr(nets, name)(),
     }
     torch.manual_seed(0)
-    net = make[source](name)
+    net = make[source](name.removesuffix("_free"))
     # Fresh statistics make the activations of deep models vanish, which would hide errors.
     for module in net.modules():
         if isinstance(module, torch.nn.modules.batchnorm._BatchNorm):
@@ -100,7 +112,14 @@ def onnx_file(name: str) -> Path:
         else:
             import torch
 
-            torch.onnx.export(*_network(name), path, external_data=False, verbose=False)
+            net, example = _network(name)
+            axes = [a for a in range(example[0].ndim) if a != 1 or example[0].ndim == 2]
+            free = (dict.fromkeys(axes, torch.export.Dim.AUTO),) if name.endswith("_free") else None
+            # An example of batch 1 would fix the batch.
+            example = (torch.cat([example[0]] * 2),) if free else example
+            torch.onnx.export(
+                net, example, path, dynamic_shapes=free, external_data=False, verbose=False
+            )
     return path
 
 
@@ -130,6 +149,20 @@ def session(name: str, threads: int = 1, optimized: Path | None = None) -> Calla
     runtime = onnxruntime.InferenceSession(onnx_file(name), options)
     feed = dict(zip([given.name for given in runtime.get_inputs()], inputs(name), strict=True))
     return lambda: runtime.run(None, feed)
+
+
+def openvino_session(name: str, threads: int = 1) -> Callable[[], list]:
+    """In float32, which is not its default on every CPU."""
+    import openvino
+
+    options = {
+        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_NUM_THREADS": threads,
+        "ENABLE_CPU_PINNING": False,
+    }
+    request = openvino.Core().compile_model(onnx_file(name), "CPU", options).create_infer_request()
+    feed = inputs(name)
+    return lambda: list(request.infer(feed, share_inputs=True).values())
 
 
 def error(got: list[np.ndarray], want: list[np.ndarray]) -> float:

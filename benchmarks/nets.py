@@ -1,5 +1,7 @@
 """Small networks that torchvision and timm do not have."""
 
+from typing import ClassVar
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -100,3 +102,24 @@ class CenterNetHead(nn.Module):
         x = self.trunk(x)
         scores, peaks = self.heat(x).sigmoid().flatten(2).topk(4)
         return scores, self.size(x).flatten(2).gather(2, peaks.expand(-1, 2, -1))
+
+
+class Pretrained(nn.Module):
+    """A published transformer, without its head."""
+
+    NAMES: ClassVar = {
+        "minilm": "sentence-transformers/all-MiniLM-L6-v2",
+        "whisper_encoder": "openai/whisper-tiny",
+        "distilgpt2": "distilbert/distilgpt2",
+    }
+
+    def __init__(self, name: str) -> None:
+        import transformers
+
+        super().__init__()
+        inner = transformers.AutoModel.from_pretrained(self.NAMES[name], dtype="float32")
+        inner.config.use_cache = False
+        self.inner = inner.encoder if name.endswith("encoder") else inner
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.inner(x)[0]

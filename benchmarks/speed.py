@@ -1,6 +1,6 @@
-"""Time, compile time and memory of each part of the pipeline, against ONNX Runtime.
+"""Time against the faster of ONNX Runtime and OpenVINO, and what compiling and running cost.
 
-python benchmarks/speed.py [--quick] [--chart docs/speed.svg] [MODEL ...]
+python benchmarks/speed.py [--costs] [--narrow] [--cpu haswell] [--chart docs/speed.svg] [MODEL ...]
 """
 
 import argparse
@@ -22,13 +22,19 @@ from tvm import relax
 import tvm_layout_ext as tle
 from tvm_layout_ext.pipeline import read_target
 
-ALONE, OPTIMIZED, OURS, PEER = "TVM alone", "optimize", "compile", "ONNX Runtime"
-NARROW = ["float16", "bfloat16"]
-ROUNDS, RUNS = 5, 5
+GROUPS = {
+    "CNNs": ["resnet18", "resnet50", "mobilenet_v2", "convnext_tiny", "resnet18_free"],
+    "transformers": ["minilm", "vit_small_patch16_224", "whisper_encoder", "distilgpt2"],
+}
+PEERS = {"ONNX Runtime": models.session, "OpenVINO": models.openvino_session}
+ALONE, OURS, NARROW = "TVM alone", "float32", ["float16", "bfloat16"]
+ROUNDS, SECONDS_PER_TURN = 5, 0.15
+# Holds the peers to the instructions of an older CPU. ONNX Runtime has no such switch.
+AVX2_ONLY = {"ONEDNN_MAX_CPU_ISA": "AVX2"}
 
 
 def isolated(threads: int, work: Callable[..., Any], *args: Any) -> Any:
-    # Unbound, or TVM would also pin the thread from which ONNX Runtime is called.
+    # Unbound, or TVM would also pin the thread from which the peers are called.
     os.environ.update(TVM_NUM_THREADS=str(threads), TVM_BIND_THREADS="0", OPENBLAS_NUM_THREADS="1")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(work, *args).result()
@@ -38,25 +44,26 @@ def peak_megabytes() -> float:
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
-def build(name: str, variant: str, folder: Path) -> tuple[float, float]:
-    """Seconds until the model can be called, and the peak memory by then."""
-    mod, target, start = models.load(name, "onnx"), read_target(None), time.perf_counter()
+def build(name: str, variant: str, cpu: str | None, folder: Path) -> tuple[float, float]:
+    """Seconds until the model can be called, and the peak memory that this adds."""
+    mod, target = (
+        tle.load(models.onnx_file(name)),
+        read_target(cpu and {"kind": "llvm", "mcpu": cpu}),
+    )
+    start, before = time.perf_counter(), peak_megabytes()
     if variant == ALONE:
         with tle.stock():
             executable = tvm.compile(mod, target)
-    elif variant == OPTIMIZED:
-        executable = tvm.compile(tle.optimize(mod), target)
     else:
-        executable = tle.compile(mod, dtype=variant if variant in NARROW else None)
-    relax.VirtualMachine(executable, tvm.cpu())  # LLVM generates its code here
-    cost = time.perf_counter() - start, peak_megabytes()
-    executable.export_library(str(folder / f"{variant}.so"))
-    return cost
+        executable = tle.compile(mod, target, variant)
+    added = peak_megabytes() - before
+    executable.export_library(str(folder / f"{variant}.so"))  # LLVM generates its code here
+    return time.perf_counter() - start, added
 
 
 def runner(name: str, variant: str, folder: Path) -> Callable[[], Any]:
-    if variant == PEER:
-        return models.session(name, int(os.environ["TVM_NUM_THREADS"]))
+    if variant in PEERS:
+        return PEERS[variant](name, int(os.environ["TVM_NUM_THREADS"]))
     machine = relax.VirtualMachine(tvm.runtime.load_module(folder / f"{variant}.so"), tvm.cpu())
     main, args = machine["main"], [tvm.runtime.tensor(x) for x in models.inputs(name)]
     return lambda keep=machine: [main(*args).numpy()]
@@ -71,88 +78,97 @@ def memory(name: str, variant: str, folder: Path) -> float:
     return peak_megabytes() - before
 
 
-def race(name: str, variants: list[str], folder: Path) -> dict[str, tuple[float, float]]:
-    """Each variant's median time over ONNX Runtime's, and its error."""
-    runners = {variant: runner(name, variant, folder) for variant in [PEER, *variants]}
+def race(name: str, variants: list[str], folder: Path) -> tuple[dict[str, float], float]:
+    """Each engine's median time, and our error in float32. They take turns."""
+    runners = {variant: runner(name, variant, folder) for variant in [*PEERS, *variants]}
     times: dict[str, list[float]] = {variant: [] for variant in runners}
     outputs = {}
-    for turn in range(ROUNDS):
+    for _ in range(ROUNDS):
         for variant, run in runners.items():
-            is_slow = variant in (ALONE, OPTIMIZED)
-            if is_slow and turn:
-                continue
-            time.sleep(0.2)  # until the other runtime's threads stop spinning
-            for warm in [True] if is_slow else [False] * 2 + [True] * RUNS:
+            time.sleep(0.1)  # until the other engine's threads stop spinning
+            outputs[variant], turn = run(), []
+            while sum(turn) < SECONDS_PER_TURN:
                 start = time.perf_counter()
-                outputs[variant] = run()
-                times[variant] += [time.perf_counter() - start] * warm
-    errors = {variant: models.error(outputs[variant], outputs[PEER]) for variant in variants}
-    assert all(errors[v] < 1e-3 for v in variants if v not in NARROW), (name, errors)
-    peer = statistics.median(times[PEER])
-    return {v: (statistics.median(times[v]) / peer, errors[v]) for v in variants}
+                run()
+                turn.append(time.perf_counter() - start)
+            times[variant] += turn
+    error = models.error(outputs[OURS], outputs["ONNX Runtime"])
+    assert error < 1e-4, (name, error)
+    return {variant: statistics.median(each) for variant, each in times.items()}, error
 
 
-def draw(path: str, ratios: dict[str, dict[str, float]]) -> None:
+def draw(path: str, ratios: dict[str, list[float]]) -> None:
     from matplotlib import pyplot as plt
 
     plt.rcParams["svg.fonttype"] = "none"
-    figure, axes = plt.subplots(figsize=(7.5, 4.2), layout="constrained")
-    for index, (column, colour) in enumerate(
+    figure, axes = plt.subplots(figsize=(7.5, 4.4), layout="constrained")
+    for index, (label, colour) in enumerate(
         {"1 thread": "#1f78b4", "2 threads": "#a6cee3"}.items()
     ):
         places = [row + 0.4 * index - 0.2 for row in range(len(ratios))]
         bars = axes.barh(
-            places, [r[column] for r in ratios.values()], 0.4, color=colour, label=column
+            places, [r[index] for r in ratios.values()], 0.4, color=colour, label=label
         )
         axes.bar_label(bars, fmt="%.2f", label_type="center", fontsize=8, color="wk"[index])
-    axes.axvline(1, color="black", linewidth=1, label="ONNX Runtime")
+    axes.axvline(1, color="black", linewidth=1, label="the faster peer")
     axes.set_yticks(range(len(ratios)), list(ratios))
-    axes.set_xlabel("time over ONNX Runtime's (lower is faster)")
+    axes.set_xlabel("time over the faster of ONNX Runtime and OpenVINO (lower is faster)")
     axes.invert_yaxis()
     figure.legend(loc="outside upper center", ncols=3, frameon=False)
     figure.savefig(path, metadata={"Date": None} if path.endswith(".svg") else None)
 
 
+def measure(name: str, options: argparse.Namespace, folder: Path) -> tuple[list[float], list[str]]:
+    """The ratios at 1 and 2 threads, and the other cells of the model's row."""
+    variants = [OURS, *NARROW * options.narrow]
+    built = {
+        variant: isolated(1, build, name, variant, options.cpu, folder) for variant in variants
+    }
+    races = [isolated(threads, race, name, variants, folder) for threads in (1, 2)]
+    peers = [name for name in PEERS if not (options.cpu and name == "ONNX Runtime")]
+    fastest = [min(peers, key=times.__getitem__) for times, _ in races]
+    ratios = [times[OURS] / times[peer] for (times, _), peer in zip(races, fastest, strict=True)]
+    cells = [" / ".join(dict.fromkeys(fastest)), f"{max(error for _, error in races):.0e}"]
+    cells += [f"{races[0][0][variant] / races[0][0][OURS]:.2f}" for variant in variants[1:]]
+    if options.costs:
+        alone, _ = isolated(1, build, name, ALONE, options.cpu, folder)
+        ours, theirs = (
+            isolated(1, memory, name, variant, folder) for variant in (OURS, "ONNX Runtime")
+        )
+        weights = models.onnx_file(name).stat().st_size / 2**20
+        cells += [
+            f"{built[OURS][0] / alone:.1f}",
+            f"{built[OURS][1] / weights:.1f}",
+            f"{ours:.0f} / {theirs:.0f}",
+        ]
+    return ratios, cells
+
+
 def main() -> None:
     parser = argparse.ArgumentParser()
-    parser.add_argument("names", nargs="*", default=list(models.MODELS)[:8])
-    parser.add_argument("--quick", action="store_true", help="only compile, in float32")
-    parser.add_argument("--chart")
-    options = parser.parse_args()
-    variants = [OURS] if options.quick else [ALONE, OPTIMIZED, OURS, *NARROW]
-    ratios, costs = {}, {}
-    models.print_header("model", *variants, "compile, 2 threads", "error")
-    for name in options.names:
-        models.onnx_file(name)
-        with tempfile.TemporaryDirectory() as temporary:
-            folder = Path(temporary)
-            built = {variant: isolated(1, build, name, variant, folder) for variant in variants}
-            one, two = (
-                isolated(1, race, name, variants, folder),
-                isolated(2, race, name, [OURS], folder),
-            )
-            if not options.quick:
-                held = [
-                    isolated(1, memory, name, v, folder) for v in (ALONE, OPTIMIZED, OURS, PEER)
-                ]
-                costs[name] = [
-                    *(f"{built[v][0] / built[ALONE][0]:.1f}" for v in (OPTIMIZED, OURS)),
-                    " / ".join(f"{built[v][1]:.0f}" for v in (ALONE, OPTIMIZED, OURS)),
-                    " / ".join(f"{size:.0f}" for size in held),
-                ]
-        ratios[name] = {v: one[v][0] for v in variants} | {"2 threads": two[OURS][0]}
-        error = max(one[OURS][1], two[OURS][1])
-        models.print_row(name, *(f"{r:.3g}" for r in ratios[name].values()), f"{error:.0e}")
-    columns = zip(*(row.values() for row in ratios.values()), strict=True)
-    models.print_row(
-        "geometric mean", *(f"{statistics.geometric_mean(c):.3g}" for c in columns), ""
+    parser.add_argument(
+        "names", nargs="*", default=[name for group in GROUPS.values() for name in group]
     )
-    if costs:
-        models.print_header("model", OPTIMIZED, OURS, "MiB to compile", "MiB to run")
-        for name, cells in costs.items():
-            models.print_row(name, *cells)
+    parser.add_argument("--costs", action="store_true", help="also compile time and memory")
+    parser.add_argument("--narrow", action="store_true", help="also 16-bit types, over our float32")
+    parser.add_argument("--cpu", help="an AVX2 CPU to compile for; only OpenVINO can be held to it")
+    parser.add_argument("--chart")
+    options, ratios = parser.parse_args(), {}
+    os.environ.update(AVX2_ONLY if options.cpu else {})
+    costs = ["compile time", "compile memory", "MiB to run"] * options.costs
+    models.print_header(
+        "model", "1 thread", "2 threads", "faster peer", "error", *NARROW * options.narrow, *costs
+    )
+    for name in options.names:
+        with tempfile.TemporaryDirectory() as folder:
+            ratios[name], cells = measure(name, options, Path(folder))
+        models.print_row(name, *(f"{ratio:.2f}" for ratio in ratios[name]), *cells)
+    for group, names in GROUPS.items():
+        if set(names) <= set(ratios):
+            means = map(statistics.geometric_mean, zip(*map(ratios.get, names), strict=True))
+            models.print_row(f"**{group}**, geometric mean", *(f"**{mean:.2f}**" for mean in means))
     if options.chart:
-        draw(options.chart, {name: row | {"1 thread": row[OURS]} for name, row in ratios.items()})
+        draw(options.chart, ratios)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The whole way of a module, from a reader's result to an executable, as named stages."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from .layout.requests import Requests, read_requests
 from .precision.autocast import auto_cast, read_settings
 from .precision.nodes import Settings
 from .precision.plan import CastPlan
-from .simplify import simplify, tidy
+from .simplify import simplify, tidy, widen
 
 PIPELINE_NAME = "layout_ext"
 TargetLike = Target | str | dict[str, Any] | None
@@ -87,6 +88,7 @@ STAGES = [
         lambda mod, _: relax.transform.LambdaLift()(mod),
         lambda job: job.target,
     ),
+    _on_cpu("widening 16-bit arithmetic", lambda mod, _: widen(mod)),
     _on_cpu("adding run-time checks", lambda mod, _: guards.add_guards(mod)),
     _on_cpu("lowering operators", cpu.legalize),
     _on_cpu("fusing", cpu.fuse),
@@ -109,9 +111,14 @@ def run(mod: tvm.IRModule, job: Job, until: str | None = None) -> tvm.IRModule:
 
 
 def build(mod: tvm.IRModule, job: Job) -> Any:
-    mod = run(mod, job)
+    return generate(run(mod, job), job)
+
+
+def generate(mod: tvm.IRModule, job: Job) -> Any:
+    """The executable for a module that has been through all the stages."""
     job.on_stage("generating code")
-    return tvm.compile(mod, job.target, relax_pipeline=None)
+    with cpu.code_generation() if job.is_for_cpu else contextlib.nullcontext():
+        return tvm.compile(mod, job.target, relax_pipeline=None)
 
 
 def optimize(

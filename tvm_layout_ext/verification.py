@@ -8,11 +8,14 @@ import tvm
 
 from .ir.bindings import all_bindings, functions
 from .ir.runner import Inputs, Runner, random_inputs
-from .ir.tensor import tensors
+from .ir.tensor import op_name, tensors
+from .read.parts.noise import RANDOM_KEY
 
 # Relative to an output's largest value, by the narrowest type that a module computes in.
 _TOLERANCES = {"bfloat16": 1e-1, "float16": 2e-2}
 _FLOAT32_TOLERANCE = 1e-3
+# A difference in the last bit may flip a rounding, and later layers spread that one step.
+_QUANTIZED_TOLERANCE = 5e-2
 
 
 @dataclass(frozen=True)
@@ -53,15 +56,25 @@ def _error(want: np.ndarray, got: np.ndarray, tolerance: float) -> OutputError:
     error = float(gaps.max(initial=0))
     largest = float(np.abs(a).max(initial=0, where=np.isfinite(a)))
     relative = error / largest if largest else math.inf if error else 0.0
-    ok = np.array_equal(want, got) if want.dtype.kind in "biu" else relative <= tolerance
+    if want.dtype.name.endswith("int8") and tolerance >= _QUANTIZED_TOLERANCE:
+        ok = error <= 1 or relative <= tolerance
+    else:
+        ok = np.array_equal(want, got) if want.dtype.kind in "biu" else relative <= tolerance
     return OutputError(error, relative, bool(ok))
 
 
 def tolerance_for(mod: tvm.IRModule, dtype: str | None = None) -> float:
-    variables = [b.var for _, func in functions(mod) for b in all_bindings(func)]
+    bindings = [binding for _, func in functions(mod) for binding in all_bindings(func)]
+    variables = [binding.var for binding in bindings]
     variables += [param for _, func in functions(mod) for param in func.params]
     dtypes = {str(dtype), *(t.dtype for t in tensors(variables))}
-    return max(_TOLERANCES.get(name, _FLOAT32_TOLERANCE) for name in dtypes)
+    is_quantized = any(op_name(binding.value) == "relax.quantize" for binding in bindings)
+    least = _QUANTIZED_TOLERANCE if is_quantized else _FLOAT32_TOLERANCE
+    return max(least, *(_TOLERANCES.get(name, 0) for name in dtypes))
+
+
+def is_random(mod: tvm.IRModule) -> bool:
+    return any(name.name_hint.startswith(RANDOM_KEY) for name in mod.get_global_vars())
 
 
 def compare(want: list[np.ndarray], got: list[np.ndarray], tolerance: float) -> Verification:

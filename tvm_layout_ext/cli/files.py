@@ -1,25 +1,87 @@
-"""Writes results so that a failure leaves the old file whole."""
+"""Writes results so that no file is lost, and a failure leaves the old one whole."""
 
 import os
+import re
+import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
 
-from ..errors import UserError
+import tvm
 
-
-def check_output(path: Path) -> None:
-    if path.is_dir() or not os.access(path.parent, os.W_OK) or not path.parent.is_dir():
-        raise UserError(f"cannot write {path}. Name a file in an existing, writable folder.")
+from ..errors import UserError, summary
 
 
-def write_whole(path: Path, write: Callable[[Path], Any]) -> None:
+def _is_same(a: Path, b: Path) -> bool:
+    """Through symbolic and hard links."""
+    return (
+        a.samefile(b) if a.exists() and b.exists() else os.path.realpath(a) == os.path.realpath(b)
+    )
+
+
+def _is_stream(path: Path) -> bool:
+    """A pipe or a device, which can be written to but must not be replaced."""
+    return path.exists() and not path.is_file() and not path.is_dir()
+
+
+def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
+    earlier: list[Path] = []
+    for output in outputs:
+        real = Path(os.path.realpath(output))
+        folder_is_writable = real.parent.is_dir() and os.access(real.parent, os.W_OK)
+        if real.is_dir() or real.is_symlink() or not (_is_stream(output) or folder_is_writable):
+            raise UserError(f"cannot write {output}. Name a file in an existing, writable folder.")
+        for source in inputs:
+            if _is_same(output, source):
+                raise UserError(
+                    f"{output} is {source}, which is read. Name another file for the output."
+                )
+        if not _is_stream(output) and any(_is_same(output, other) for other in earlier):
+            raise UserError(f"{output} is named for two outputs. Give each its own file.")
+        earlier.append(output)
+
+
+def write_whole(path: Path, write: Callable[[Path], object]) -> None:
     """`write` fills a temporary file, which takes the place of `path` only if it succeeds."""
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".tvm-layout-ext-") as folder:
-        write(draft := Path(folder, path.name))
-        draft.replace(path)
+    real, is_stream = Path(os.path.realpath(path)), _is_stream(path)
+    try:
+        with tempfile.TemporaryDirectory(
+            dir=None if is_stream else real.parent, prefix=".tvm-layout-ext-"
+        ) as folder:
+            write(draft := Path(folder, path.name))
+            if is_stream:
+                with draft.open("rb") as source, path.open("wb") as sink:
+                    shutil.copyfileobj(source, sink)
+                return
+            if real.exists():
+                shutil.copymode(real, draft)
+            draft.replace(real)
+    except OSError as error:
+        raise UserError(
+            f"cannot write {path}: {error.strerror or error}. Check the disk's space and permissions."
+        ) from error
 
 
 def write_text(path: Path, text: str) -> None:
     write_whole(path, lambda draft: draft.write_text(text, encoding="utf-8"))
+
+
+def export(executable: tvm.runtime.Executable, draft: Path, name: Path) -> None:
+    """Link a library, or archive its objects. `name` is the file that the user asked for."""
+    try:
+        executable.export_library(str(draft))
+    except OSError:
+        raise
+    except Exception as error:
+        if full := re.search(
+            r"No space left|File size limit|too large|quota exceeded|IO failure", str(error)
+        ):
+            raise OSError(full[0]) from error
+        remedy = (
+            "Check that $CXX builds for the target"
+            if "CXX" in os.environ
+            else "Set CXX to a C++ compiler for the target"
+        )
+        raise UserError(
+            f"cannot link {name}: {summary(error).rstrip('.')}. {remedy}, or write the objects with -o NAME.tar."
+        ) from error

@@ -1,67 +1,79 @@
-"""What the schedules know about a CPU, and the tile sizes that follow from it."""
+"""What the back end knows about a CPU: its instruction sets, registers and caches."""
 
-from typing import NamedTuple
+import contextlib
+import functools
+import re
+from dataclasses import dataclass
+from pathlib import Path
 
 import tvm
 from tvm.target import Target, codegen
 
-from ..ir.tensor import NOMINAL_EXTENT, Extent
 
-# Multiply-adds in flight that keep a core busy: two units, four cycles each.
-_PIPELINE_DEPTH = 8
-# Each row of a tile holds an address, and general registers run out first.
-_MOST_ROWS = 8
-
-
-class Tile(NamedTuple):
-    rows: int
-    columns: int
-
-
-class Machine(NamedTuple):
+@dataclass(frozen=True)
+class Machine:
+    features: frozenset[str]  # as LLVM names them
     vector_bytes: int
     registers: int
+    # The data caches of one core, in bytes.
+    level1: int = 32 << 10
+    level2: int = 512 << 10
 
     @staticmethod
     def of(target: Target) -> "Machine":
-        if codegen.target_has_features("avx512f", target):
-            return Machine(64, 32)
-        if codegen.target_has_features("avx", target):
-            return Machine(32, 16)
-        is_arm64 = str(target.attrs.get("mtriple", "")).startswith(("aarch64", "arm64"))
-        return Machine(16, 32 if is_arm64 else 16)
+        return _machine(str(target))
 
-    def lanes(self, dtype: str) -> int:
+    def lanes(self, dtype: object) -> int:
         """Narrower types are computed in 32 bits, or feed something that is."""
-        return self.vector_bytes // max(4, tvm.DataType(dtype).itemsize)
+        return self.vector_bytes // max(4, tvm.DataType(str(dtype)).itemsize)
 
-    def tile(self, rows: Extent, columns: int, dtype: str, width: int | None = None) -> Tile:
-        """The register tile of a matrix product that takes the fewest cycles, of `width` if any."""
-        lanes = self.lanes(dtype)
-        rows = rows if isinstance(rows, int) else NOMINAL_EXTENT**2
 
-        def step(height: int, width: int) -> float:
-            vectors = -(-width // lanes)
-            # Loads count for more than their slots, since they also wait for the cache.
-            loads = height + vectors
-            return max(height * vectors, loads, _PIPELINE_DEPTH) + loads / 4 if width else 0
+def _host_caches() -> dict[str, int]:
+    sizes = {}
+    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        with contextlib.suppress(OSError, ValueError):
+            level, kind, size = (
+                (folder / name).read_text().strip() for name in ("level", "type", "size")
+            )
+            if kind != "Instruction" and level in ("1", "2"):
+                sizes[f"level{level}"] = int(size.removesuffix("K")) << 10
+    return sizes
 
-        def cycles(tile: Tile) -> float:
-            whole, rest = divmod(columns, tile.columns)
-            strip = whole * step(*tile) + step(tile.rows, rest)
-            return -(-rows // tile.rows) * strip
 
-        # The accumulators, one row of the right operand and one broadcast must leave a register
-        # to spare, or LLVM spills once it unrolls. A single row reads its operand in place.
-        tiles = [
-            Tile(height, min(vectors * lanes, columns))
-            for height in range(1, min(rows, _MOST_ROWS) + 1)
-            for vectors in range(1, _PIPELINE_DEPTH + 1)
-            if height * vectors + (vectors if height > 1 else 0) + 1 < self.registers
-        ]
-        return min([tile for tile in tiles if tile.columns == width] or tiles, key=cycles)
+@functools.cache
+def _machine(description: str) -> Machine:
+    target, host = Target(description), host_target()
+    features, is_arm = frozenset(instruction_sets(target)), architecture(target) == "aarch64"
+    is_host = target.attrs.get("mcpu") == host.attrs["mcpu"]
+    caches = _host_caches() if is_host else {"level2": 1 << 20} if "avx512f" in features else {}
+    if "avx512f" in features:
+        return Machine(features, 64, 32, **caches)
+    return Machine(features, 32 if "avx" in features else 16, 32 if is_arm else 16, **caches)
 
 
 def host_target() -> Target:
     cpu, triple = codegen.llvm_get_system_cpu(), codegen.llvm_get_system_triple()
     return Target({"kind": "llvm", "mcpu": str(cpu), "mtriple": str(triple)})
+
+
+# The instruction sets that generated code may use. LLVM lists a CPU's tuning flags among its
+# features too, and the sets that only a kernel or an intrinsic would ask for.
+_INSTRUCTIONS = re.compile(
+    r"sse[34].*|ssse3|avx.*|fma4?|xop|f16c|bmi2?|lzcnt|popcnt|movbe|gfni|egpr|ndd"
+    r"|neon|fullfp16|fp16fml|dotprod|bf16|i8mm|sve2?|lse"
+)
+
+
+def instruction_sets(target: Target) -> set[str]:
+    return set(filter(_INSTRUCTIONS.fullmatch, map(str, codegen.llvm_get_cpu_features(target))))
+
+
+def architecture(target: Target) -> str:
+    triple = str(target.attrs.get("mtriple", host_target().attrs["mtriple"]))
+    return triple.partition("-")[0].replace("arm64", "aarch64")
+
+
+def runs_here(target: Target) -> bool:
+    host = host_target()
+    is_alike = target.kind.name == "llvm" and architecture(target) == architecture(host)
+    return is_alike and instruction_sets(target) <= instruction_sets(host)

@@ -1,18 +1,18 @@
 """The steps from optimized Relax to scheduled kernels and a program for TVM's virtual machine."""
 
+import contextlib
+
 import tvm
 from tvm import relax, tirx
 from tvm.relax.backend.cpu_generic import pipeline as generic
-from tvm.s_tir import dlight
 from tvm.target import Target
 
 from ..ir.bindings import functions
 from ..ir.memory import misleads_planner
 from ..kernel.stages import Stage, read_kernel
-from ..plugin.lowering.indexing import lower_checked_broadcast, lower_checked_take
-from . import Convolution, DepthwiseConvolution, Fallback, Matmul, Reduction
 from .machine import Machine
-from .packing import lowerings
+from .ops.table import lowerings
+from .rules import NestRule
 
 _passes = relax.transform
 _OPAQUE = 8  # of TVM's OpPatternKind
@@ -24,10 +24,7 @@ def _run(mod: tvm.IRModule, target: Target, *steps: tvm.transform.Pass) -> tvm.I
 
 
 def legalize(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
-    lower = _passes.LegalizeOps(
-        lowerings(Machine.of(target))
-        | {"relax.broadcast_to": lower_checked_broadcast, "relax.take": lower_checked_take}
-    )
+    lower = _passes.LegalizeOps(lowerings(Machine.of(target)))
     return _run(mod, target, *generic.library_dispatch_passes(target), lower)
 
 
@@ -43,22 +40,24 @@ def _isolate_odd_kernels(func: tirx.PrimFunc, *_: object) -> tirx.PrimFunc:
 
 
 def fuse(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
-    mod = _run(mod, target, _passes.ConvertToDataflow(1))  # only dataflow blocks are fused
-    mod = _run(
-        mod,
-        target,
-        _isolate_odd_kernels,
-        _passes.AnnotateTIROpPattern(),
-        _passes.FuseOps(),
-        _passes.FuseTIR(),
-    )
+    # Only dataflow blocks are fused.
+    mod = _run(mod, target, _passes.ConvertToDataflow(1), _passes.DeadCodeElimination())
+    fusing = _passes.AnnotateTIROpPattern(), _passes.FuseOps(), _passes.FuseTIR()
+    # TVM cannot fuse some valid modules, such as those that take nested tuples apart.
+    with contextlib.suppress(tvm.error.InternalError):
+        mod = _run(mod, target, _isolate_odd_kernels, *fusing)
     # Before scheduling, after which a reshape would not be recognized.
     return _run(mod, target, _passes.RewriteDataflowReshape(), _passes.DeadCodeElimination())
 
 
 def schedule(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
-    rules = Convolution(), Matmul(), DepthwiseConvolution(), Reduction(), Fallback()
-    return _run(mod, target, dlight.ApplyDefaultSchedule(*rules))
+    """All the rules at once, so that each kernel is read only once."""
+    machine, mod = Machine.of(target), mod.clone()
+    for name, func in mod.functions_items():
+        if isinstance(func, tirx.PrimFunc) and "tirx.is_scheduled" not in (func.attrs or {}):
+            if (scheduled := NestRule().schedule(func, machine)) is not None:
+                mod[name] = scheduled.with_attr("tirx.is_scheduled", True)
+    return mod
 
 
 def finalize(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
@@ -67,3 +66,16 @@ def finalize(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
         skipped.add("StaticPlanBlockMemory")  # see ir/memory.py; fusion drops its guards
     steps = generic.dataflow_lower_passes(target) + generic.finalize_passes(target)
     return _run(mod, target, *[step for step in steps if step.info.name not in skipped])
+
+
+def code_generation() -> tvm.transform.PassContext:
+    """Without two passes whose work LLVM does sooner. One also merges arrays meant for registers."""
+    outer = tvm.transform.PassContext.current()
+    config = {"tirx.disable_cse_tir": True, "tirx.disable_storage_rewrite": True, **outer.config}
+    return tvm.transform.PassContext(
+        outer.opt_level,
+        list(outer.required_pass),
+        list(outer.disabled_pass),
+        list(outer.instruments),
+        config,
+    )

@@ -9,8 +9,8 @@ import numpy as np
 Node = TypeVar("Node", bound=Hashable)
 
 _SOURCE, _SINK = 0, 1
-# SciPy's capacities are 32-bit.
-_LARGEST_COST, _UNBREAKABLE = 2**27, 2**31 - 1
+# SciPy's capacities are 32-bit, and it adds those of opposite edges.
+_UNBREAKABLE = 2**30 - 1
 
 
 class Choice(Generic[Node]):
@@ -41,8 +41,13 @@ class Choice(Generic[Node]):
         if not sizes:
             return set()
         steps = max(sizes) // math.gcd(*sizes)
-        scale = min(steps * 1024, _LARGEST_COST) / max(sizes)
-        tails, heads, weights = zip(*dict.fromkeys(self._edges), strict=True)
+        edges = list(dict.fromkeys(self._edges))
+        # To cut all that leaves the source must cost less than to break one requirement.
+        paid = [size for tail, _, size in edges if tail == _SOURCE]
+        scale = min(
+            steps * 1024 / max(sizes), (_UNBREAKABLE - 2 * len(paid) - 4) / max(sum(paid), *sizes)
+        )
+        tails, heads, weights = zip(*edges, strict=True)
         costs = [round(size * scale) + 1 if size else _UNBREAKABLE for size in weights]
         ends = np.array(tails, "int32"), np.array(heads, "int32")
         graph = csr_array((np.array(costs, "int32"), ends), shape=(self._count, self._count))

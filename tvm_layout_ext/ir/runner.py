@@ -1,5 +1,6 @@
 """Runs a module on NumPy arrays, on this CPU."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,14 +9,19 @@ import tvm
 from tvm import relax
 
 from ..compat import Analyzer
-from .bindings import functions
-from .tensor import Tensor, int64, plain, substitute
+from .bindings import all_bindings, functions
+from .operators import qualified
+from .requirements import index_limits
+from .tensor import Tensor, int64, op_name, plain, substitute
 
 # One value per parameter, in order or by name. A lone array serves a lone parameter.
 Inputs = Sequence[Any] | Mapping[str, Any] | np.ndarray
 
 # What a symbolic extent becomes in random inputs.
 _RANDOM_EXTENT = 32
+# A tensor of integers that is no longer may hold a slice's bounds or a shape.
+_MOST_BOUNDS = 8
+_KEEP_INDICES = qualified("astype reshape expand_dims squeeze broadcast_to permute_dims where")
 
 
 def require_module(mod: Any) -> None:
@@ -34,16 +40,44 @@ def entry_name(mod: tvm.IRModule) -> str:
     return "main" if "main" in public else public[0]
 
 
+def _index_limits(func: relax.Function) -> dict[relax.Expr, int]:
+    """For each tensor whose values reach a gather's indices as they are, the shortest axis."""
+    limits: dict[relax.Expr, int] = {}
+    for binding in reversed(list(all_bindings(func))):
+        call, found = binding.value, {}
+        if (indexing := index_limits(call)) is not None:
+            known = [extent if isinstance(extent, int) else 1 for extent in indexing.extents]
+            found = {call.args[indexing.argument]: min(known)}
+        elif binding.var in limits and op_name(call) in _KEEP_INDICES:
+            found = dict.fromkeys(call.args, limits[binding.var])
+        limits |= {x: min(limit, limits.get(x, limit)) for x, limit in found.items()}
+    return limits
+
+
+def _random_extent(func: relax.Function, symbol: tvm.ir.Var) -> int:
+    """Within the bounds that the model was exported for."""
+    low, high = ((func.attrs or {}).get(f"tir_var_{side}_bound", {}) for side in ("lower", "upper"))
+    return min(max(_RANDOM_EXTENT, int(low.get(symbol.name, 0))), int(high.get(symbol.name, 2**62)))
+
+
 def random_inputs(mod: tvm.IRModule) -> list[np.ndarray]:
-    """Seeded. Integers are ones, which as indices and strides are nearly always valid."""
-    rng, arrays = np.random.default_rng(0), []
-    for param in mod[entry_name(mod)].params:
+    """Seeded. Indices cover their axis. Other integers are mostly ones, as masks and strides are."""
+    func = mod[entry_name(mod)]
+    rng, arrays, limits = np.random.default_rng(0), [], _index_limits(func)
+    for param in func.params:
         if not isinstance(param.ty, relax.TensorType) or not Tensor.of(param.ty).has_shape:
             raise ValueError(f"cannot make up a value for {param.name}: {param.ty}; pass `inputs`")
-        symbols = dict.fromkeys(relax.analysis.tir_vars_in_type(param.ty), _RANDOM_EXTENT)
+        symbols = {s: _random_extent(func, s) for s in relax.analysis.tir_vars_in_type(param.ty)}
         tensor = Tensor.of(param.ty)
         shape = [plain(Analyzer().simplify(substitute(int64(e), symbols))) for e in tensor.shape]
-        values = rng.uniform(-1, 1, shape) if "float" in tensor.dtype else np.ones(shape)
+        if "float" in tensor.dtype:
+            values = rng.uniform(-1, 1, shape)
+        elif param in limits or tensor.dtype.endswith("int8"):
+            values = rng.integers(0, max(limits.get(param, 256), 1), shape)
+        elif math.prod(shape) <= _MOST_BOUNDS:
+            values = np.ones(shape)
+        else:
+            values = rng.integers(0, 8, shape) > 0
         arrays.append(np.asarray(values).astype(tensor.dtype))
     return arrays
 
@@ -73,9 +107,10 @@ class Runner:
     def __init__(self, mod: tvm.IRModule, executable: Any = None) -> None:
         name = entry_name(mod)
         self._params = list(mod[name].params)
-        executable = tvm.compile(mod, "llvm") if executable is None else executable
-        self._machine = relax.VirtualMachine(executable, tvm.cpu())
-        self._function = self._machine[name]
+        if executable is None:  # that pipeline takes no local functions
+            executable = tvm.compile(relax.transform.LambdaLift()(mod), "llvm")
+        self.machine = relax.VirtualMachine(executable, tvm.cpu())
+        self._function = self.machine[name]
 
     def __call__(self, inputs: Inputs) -> list[np.ndarray]:
         names = [param.name for param in self._params]

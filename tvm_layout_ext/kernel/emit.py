@@ -3,15 +3,16 @@
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import tvm
+import tvm_ffi
 from tvm import te, tirx
 from tvm.ir import Expr, Var
 
-from ..compat import intrinsic_name
-from ..ir.tensor import Extent, equals, int64
+from ..ir.tensor import Extent, equals, int64, plain
+from .lanes import Lanes
 from .stages import find_all
 
 Kind = tirx.ForKind
@@ -19,11 +20,7 @@ Body = Callable[..., tirx.Stmt]
 
 # Below this many operations, waking the other threads costs more than it saves.
 _LEAST_PARALLEL_WORK = 1 << 14
-# TVM vectorizes other intrinsics too, and then cannot lower some of them.
-_VECTOR_INTRINSICS = {
-    *("if_then_else", "reinterpret", "shift_left", "shift_right", "bitwise_and", "bitwise_or"),
-    *("fabs", "floor", "ceil", "trunc", "round", "nearbyint", "sqrt", "rsqrt", "log", "pow"),
-}
+_ENOUGH_TASKS = 48
 _UNROLLED_TO_SPILLS = range(4, 65)
 
 
@@ -33,6 +30,7 @@ def sequence(statements: Iterable[tirx.Stmt]) -> tirx.Stmt:
 
 
 def loop(extent: Extent, body: Body, kind: Any = Kind.SERIAL, start: Any = 0) -> tirx.Stmt:
+    extent = plain(extent)
     if equals(extent, 1):
         return body(int64(start))
     if equals(extent, 0):
@@ -48,15 +46,14 @@ def loops(extents: Sequence[Extent], body: Body) -> tirx.Stmt:
     return loop(extents[0], lambda i: loops(extents[1:], lambda rest: body([i, *rest])))
 
 
-def vector(lanes: int, body: Body) -> tirx.Stmt:
-    if lanes == 1:
-        return body(int64(0))
-    lane = Var("lane", "int64")
-    stmt = body(lane)
-    is_supported = _VECTOR_INTRINSICS.issuperset(map(intrinsic_name, find_all(tvm.ir.Call, stmt)))
-    return tirx.For(
-        lane, int64(0), int64(lanes), Kind.VECTORIZED if is_supported else Kind.SERIAL, stmt
-    )
+def unrolled(extent: int, body: Body) -> tirx.Stmt:
+    """TVM writes it out after most of its passes, which keeps them quick."""
+    return loop(extent, body, Kind.UNROLLED)
+
+
+def vector(count: int, body: Body) -> tirx.Stmt:
+    lanes = Lanes(count)
+    return lanes.loops(body(lanes.lane))
 
 
 def unravel(index: Any, extents: Sequence[Extent]) -> list[Expr]:
@@ -65,36 +62,67 @@ def unravel(index: Any, extents: Sequence[Extent]) -> list[Expr]:
         if equals(extent, 1) or position == outermost:
             indices.append(int64(0 if equals(extent, 1) else index))
         else:
-            indices.append(int64(index % extent))
-            index = index // extent
+            # Dividing by a symbol, TVM would otherwise allow for negative numbers.
+            whole = (
+                index // extent if isinstance(extent, int) else tirx.truncdiv(int64(index), extent)
+            )
+            indices.append(
+                int64(
+                    index % extent
+                    if isinstance(extent, int)
+                    else tirx.truncmod(int64(index), extent)
+                )
+            )
+            index = whole
     return indices[::-1]
 
 
-def threads(extents: Sequence[Extent], work: Extent, body: Body) -> tirx.Stmt:
-    """Like `loops`, shared among threads. `work` is the whole nest's count of operations."""
-    if isinstance(work, int) and work < _LEAST_PARALLEL_WORK:
+def threads(
+    extents: Sequence[Extent], work: int | None, body: Body, is_coarse: bool = False
+) -> tirx.Stmt:
+    """Like `loops`, shared among threads. `work` is the whole nest's count of operations.
+
+    Coarse tasks are all shared out as one range, for the most even shares.
+    """
+    if (
+        work is not None
+        and work < _LEAST_PARALLEL_WORK
+        and all(isinstance(n, int) for n in extents)
+    ):
         return loops(extents, body)
     # Fuse as few as give every thread a share, since each fused index costs a division.
-    counts = itertools.accumulate(extents, lambda a, b: a * b)
-    enough = (n for n, count in enumerate(counts, 1) if isinstance(count, int) and count >= 48)
-    fused = next(enough, len(extents))
-    # Dividing by a symbolic extent is slow, and misleads TVM's analysis of the buffers' regions.
-    first = next((n for n in range(1, fused) if not isinstance(extents[n], int)), 0)
-    fused = first + 1 if first else fused
-    shared, inner = extents[first:fused], extents[fused:]
+    counts = itertools.accumulate((n if isinstance(n, int) else 1 for n in extents), operator.mul)
+    fused = next((n for n, count in enumerate(counts, 1) if count >= _ENOUGH_TASKS), len(extents))
+    shared, inner = (extents, []) if is_coarse else (extents[:fused], extents[fused:])
+    return loop(
+        math.prod(shared),
+        lambda i: named(
+            unravel(i, shared), lambda outer: loops(inner, lambda rest: body([*outer, *rest]))
+        ),
+        Kind.PARALLEL,
+    )
 
-    def share(outer: list[Expr]) -> tirx.Stmt:
-        return loop(
-            math.prod(shared),
-            lambda i: loops(inner, lambda rest: body([*outer, *unravel(i, shared), *rest])),
-            Kind.PARALLEL,
-        )
 
-    return loops(extents[:first], share)
+def named(indices: Sequence[Extent], body: Body) -> tirx.Stmt:
+    """`body` takes the indices from an array, so that TVM does not simplify them at each use."""
+    compound = [
+        i for i, index in enumerate(indices) if not isinstance(int64(index), Var | tirx.IntImm)
+    ]
+    if not compound:
+        return body(list(map(int64, indices)))
+
+    def with_cells(cells: Var) -> tirx.Stmt:
+        read = [
+            load(cells, [i]) if i in compound else int64(index) for i, index in enumerate(indices)
+        ]
+        return sequence([*(store(cells, [i], indices[i]) for i in compound), body(read)])
+
+    return local(len(indices), "int64", with_cells)
 
 
 def strips(extent: Extent, width: int, body: Body) -> tirx.Stmt:
     """`body(start, count)` over whole strips of an axis, then over what is left."""
+    extent = plain(extent)
     whole = loop(extent // width, lambda i: body(i * width, width))
     start = extent // width * width
     if not isinstance(extent, int):
@@ -111,22 +139,29 @@ def vectors(count: int, lanes: int, body: Body) -> tirx.Stmt:
     return sequence(map(piece, range(0, count, lanes)))
 
 
-def local(size: int, dtype: Any, body: Body, volatile: bool = False) -> tirx.Stmt:
-    """`body` takes a small array, which LLVM keeps in registers if its indices are constant.
+def array(size: Extent, dtype: object) -> Var:
+    return tirx.decl_buffer([int64(size)], dtype, "local", layout=None)
 
-    TVM leaves an array on the stack only if it has the default scope and is under 1 KiB.
+
+def allocate(buffer: Var, volatile: bool = False) -> tirx.Stmt:
+    """For the rest of the enclosing sequence."""
+    return tirx.AllocBuffer(buffer, {"tirx.volatile": True} if volatile else {})
+
+
+def local(size: Extent, dtype: Any, body: Body, volatile: bool = False) -> tirx.Stmt:
+    """`body` takes an array. LLVM keeps it in registers if it is under 1 KiB and its indices are
+    constant. A larger one comes from TVM's pool for the thread.
     """
-    buffer = tirx.decl_buffer([int64(size)], dtype, "local", layout=None)
-    annotations = {"tirx.volatile": True} if volatile else {}
-    return sequence([tirx.AllocBuffer(buffer, annotations), body(buffer)])
+    buffer = array(size, dtype)
+    return sequence([allocate(buffer, volatile), body(buffer)])
 
 
-def hidden(extent: Extent, body: Body) -> tirx.Stmt:
+def hidden(extent: Extent, body: Body, short: range = _UNROLLED_TO_SPILLS) -> tirx.Stmt:
     """`body` takes a loop's extent in a form that LLVM cannot see through.
 
     LLVM would unroll a short loop completely, hoist all its loads, and spill them.
     """
-    if not isinstance(extent, int) or extent not in _UNROLLED_TO_SPILLS:
+    if not isinstance(extent, int) or extent not in short:
         return body(extent)
 
     def read_back(cell: Var) -> tirx.Stmt:
@@ -150,11 +185,9 @@ def when(conditions: Sequence[Expr], body: tirx.Stmt) -> tirx.Stmt:
     return tirx.IfThenElse(tirx.all(*conditions), body, None) if conditions else body
 
 
-def let(value: Expr, body: Callable[[Expr], Expr]) -> Expr:
-    if isinstance(value, tvm.ir.Var | tirx.FloatImm | tirx.IntImm):
-        return body(value)
-    var = Var("v", value.ty)
-    return tirx.Let(var, value, body(var))
+def identity(node: Expr) -> tuple[int, ...]:
+    """Equal for expressions that are spelt alike, of the very same variables."""
+    return tvm_ffi.structural_hash(node), *map(hash, find_all(Var, node))
 
 
 def register_tile(

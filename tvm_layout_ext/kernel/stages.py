@@ -1,6 +1,5 @@
 """Reads a PrimFunc as a list of stages, each of which defines one buffer by a formula."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +8,11 @@ import tvm_ffi
 from tvm import tirx
 from tvm.ir import Expr, Var
 
-from ..compat import BlockRealize, Load, intrinsic_name, loaded_buffer
+from ..compat import BlockRealize, intrinsic_name, loaded_buffer
 from ..ir.tensor import Extent, equals, plain, provably_equal, substitute
+
+# The annotation in which a lowering tells the schedules what a stage is.
+DESCRIPTION = "tvm_layout_ext.description"
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Stage:
     reduced: dict[Var, Extent]
     init: Expr | None = None
     source: tirx.Stmt | None = None  # the loops that it was read from
+    description: str | None = None  # what the operator's lowering said that it is
 
     @property
     def shape(self) -> list[Extent]:
@@ -40,14 +43,6 @@ def find_all(kind: Any, node: Any) -> list[Any]:
     found: list[Any] = []
     tvm_ffi.structural_walk(node, (kind, found.append))
     return found
-
-
-def replace_loads(expr: Expr, buffer: Var, new: Callable[[Any], Expr]) -> Expr:
-    """`new` takes the indices of each load from `buffer`."""
-    return tvm_ffi.structural_map(
-        expr,
-        (Load, lambda load: new(load.indices) if loaded_buffer(load).same_as(buffer) else load),
-    )
 
 
 def variables(node: Any) -> set[Var]:
@@ -126,7 +121,11 @@ def _read_stage(stmt: tirx.Stmt) -> Stage | None:
         is_sound = _is_plain_store(init) and init.buffer.same_as(store.buffer)
     if not is_sound:
         return None
-    return Stage(store.buffer, axes, value, reduced, None if init is None else init.value, source)
+    description = block.annotations.get(DESCRIPTION)
+    first = None if init is None else init.value
+    return Stage(
+        store.buffer, axes, value, reduced, first, source, description and str(description)
+    )
 
 
 def read_kernel(func: tvm.ir.BaseFunc) -> list[Stage | tirx.Stmt] | None:

@@ -73,7 +73,10 @@ class Layout(tuple[Dim, ...]):
 
     def shape(self, logical: Sequence[Extent]) -> list[Extent]:
         blocks = self.blocks
-        return [b or (logical[a] // blocks[a] if a in blocks else logical[a]) for a, b in self]
+        outer = [
+            e if e is None or a not in blocks else e // blocks[a] for a, e in enumerate(logical)
+        ]
+        return [block or outer[axis] for axis, block in self]
 
     def memory_order(self, tensor: Tensor) -> tuple[Dim, ...]:
         """Equal for two layouts when a reshape leads from one to the other."""

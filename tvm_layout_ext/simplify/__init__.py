@@ -5,7 +5,7 @@ from tvm import relax
 
 from ..ir.bindings import functions
 from .driver import rewrite
-from .rules import folding, norms, raising, shapes, slices
+from .rules import attention, compounds, folding, norms, raising, shapes, slices, widening
 
 
 def raise_ops(mod: tvm.IRModule) -> tvm.IRModule:
@@ -40,4 +40,9 @@ def simplify(mod: tvm.IRModule) -> tvm.IRModule:
     """All the rules together."""
     mod = relax.transform.CanonicalizeBindings()(mod)
     rules = [folding.fold, *raising.rules(mod), *slices.RULES, *shapes.RULES, *norms.RULES]
+    rules += [*compounds.RULES, *attention.RULES]
     return tidy(rewrite(mod, rules))
+
+
+def widen(mod: tvm.IRModule) -> tvm.IRModule:
+    return rewrite(mod, [folding.fold, *widening.RULES])

@@ -20,6 +20,8 @@ REPAIRS: dict[str, dict[str, Callable[..., Any]]] = {
         "relax.nn.pad": operators.lower_pad,
         "relax.image.grid_sample": operators.lower_grid_sample,
         "relax.nn.layer_norm": operators.lower_layer_norm,
+        "relax.nn.attention": operators.lower_attention,
+        "relax.nn.attention_bias": operators.lower_attention,
         "relax.nn.rms_norm": operators.lower_rms_norm,
         **{f"relax.nn.conv{n}d": convolution.lower for n in (1, 2, 3)},
         **{f"relax.nn.conv{n}d_transpose": convolution.lower for n in (1, 2, 3)},

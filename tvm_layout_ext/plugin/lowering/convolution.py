@@ -31,7 +31,11 @@ def spread(
 
 
 def convolve(
-    call: relax.Call, data: te.Tensor, kernel: Index, weight: Callable[[Index], Any]
+    call: relax.Call,
+    data: te.Tensor,
+    kernel: Index,
+    weight: Callable[[Index], Any],
+    annotations: Mapping[str, str] | None = None,
 ) -> te.Tensor:
     """`kernel` has the weight's extents by letter, and `weight` reads one element."""
     attrs, is_transposed = call.attrs, op_name(call).endswith("transpose")
@@ -68,7 +72,7 @@ def convolve(
         product = named_axes.read(data, layout, at).astype(dtype) * weight(tap).astype(dtype)
         return te.sum(product, axis=[*taps.values(), channel])
 
-    return named_axes.compute(attrs.out_layout, out_shape, element, "convolution")
+    return named_axes.compute(attrs.out_layout, out_shape, element, "convolution", annotations)
 
 
 def _tvm_lowers(call: relax.Call) -> bool:

@@ -33,7 +33,13 @@ def read(tensor: te.Tensor, layout: str, index: Index) -> Any:
     )
 
 
-def compute(layout: str, shape: Index, value: Callable[[Index], Any], name: str) -> te.Tensor:
+def compute(
+    layout: str,
+    shape: Index,
+    value: Callable[[Index], Any],
+    name: str,
+    attrs: Mapping[str, str] | None = None,
+) -> te.Tensor:
     dims, blocks = _dims(layout), _blocks(layout)
 
     def element(*physical: Any) -> Any:
@@ -44,7 +50,9 @@ def compute(layout: str, shape: Index, value: Callable[[Index], Any], name: str)
     physical_shape = [size or shape[a] // blocks.get(a, 1) for a, size in dims]
     # As type inference does. CanonicalizeBindings overflows the stack on a match_cast from an
     # unsimplified extent to its simplified self.
-    return te.compute([Analyzer().simplify(int64(e)) for e in physical_shape], element, name=name)
+    return te.compute(
+        [Analyzer().simplify(int64(e)) for e in physical_shape], element, name=name, attrs=attrs
+    )
 
 
 def relayout(tensor: te.Tensor, have: str, want: str) -> te.Tensor:

@@ -31,10 +31,10 @@ def lower_layer_norm(
 def lower_rms_norm(
     stock: Callable[..., Any], bb: relax.BlockBuilder, call: relax.Call
 ) -> relax.Expr:
-    """TVM's kernel is right for the last axes only, in ascending order."""
+    """TVM's kernel is right for the last axes only, in ascending order, and not for all."""
     rank = call.ty.ndim
     axes = [axis % rank for axis in call.attrs.axes]
-    if axes == list(range(rank - len(axes), rank)):
+    if axes == list(range(rank - len(axes), rank)) and len(axes) < rank:
         return stock(bb, call)
 
     def rms_norm(data: te.Tensor, weight: te.Tensor) -> te.Tensor:
@@ -88,3 +88,13 @@ def lower_pad(stock: Callable[..., Any], bb: relax.BlockBuilder, call: relax.Cal
         attrs = replace_attrs(call.attrs, pad_value=value * math.inf)
         call = relax.Call(call.op, call.args, attrs, ret_ty=call.ty)
     return stock(bb, call)
+
+
+def lower_attention(
+    stock: Callable[..., Any], bb: relax.BlockBuilder, call: relax.Call
+) -> relax.Expr:
+    """TVM's kernel keeps the scores, and sums, in the 16 bits of its operands."""
+    if call.ty.dtype not in ("float16", "bfloat16"):
+        return stock(bb, call)
+    wide = relax.Call(call.op, [relax.op.astype(x, "float32") for x in call.args], call.attrs)
+    return relax.op.astype(wide, call.ty.dtype)

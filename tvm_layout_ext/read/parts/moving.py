@@ -147,7 +147,7 @@ def split(graph: Builder, x: relax.Expr, axis: int, lengths: Sequence[Extent]) -
     ends = list(map(ex.simplify, itertools.accumulate(lengths)))
     if not ex.is_same(ends[-1], shape[axis]):  # they must add up
         x = reshape(graph, x, [*shape[:axis], ends[-1], *shape[axis + 1 :]])
-    if len(ends) > 1 and is_numeric(ends):
+    if len(ends) > 1 and is_numeric(ends) and all(lengths):
         parts = graph.emit(op.split(x, ends[:-1], axis))
         return [emit(graph, relax.TupleGetItem(parts, index)) for index in range(len(ends))]
     return [between(graph, x, axis, a, b) for a, b in itertools.pairwise([0, *ends])]
@@ -174,12 +174,28 @@ def pad(
     graph: Builder, x: relax.Expr, widths: Sequence[Sequence[Extent]], mode: str, value: Given
 ) -> relax.Expr:
     """`widths` has a pair for each axis; a negative one crops. `mode` is that of `nn.pad`."""
-    sizes, added = graph.constants.sizes, []
+    sizes = graph.constants.sizes
+    added = [
+        [side if side in sizes else ex.greatest(side, 0) for side in sides] for sides in widths
+    ]
+    if mode == "constant":  # a crop may reach into the padding of the other side
+        return _cropped(graph, _extended(graph, x, added, mode, value), widths)
+    return _extended(graph, _cropped(graph, x, widths), added, mode, value)
+
+
+def _cropped(graph: Builder, x: relax.Expr, widths: Sequence[Sequence[Extent]]) -> relax.Expr:
     for axis, sides in enumerate(widths):
-        first, last = (0 if side in sizes else ex.greatest(-side, 0) for side in sides)
+        first, last = (
+            0 if side in graph.constants.sizes else ex.greatest(-side, 0) for side in sides
+        )
         if not (equals(first, 0) and equals(last, 0)):
             x = cut(graph, x, axis, first, ex.greatest(shape_of(x)[axis] - last, 0))
-        added.append([side if side in sizes else ex.greatest(side, 0) for side in sides])
+    return x
+
+
+def _extended(
+    graph: Builder, x: relax.Expr, added: Sequence[Sequence[Extent]], mode: str, value: Given
+) -> relax.Expr:
     fill, flat = elements(graph, value), [side for sides in added for side in sides]
     # `nn.pad` holds its value as a double, and mirrors or wraps no more than once.
     reaches = zip(shape_of(x), added, strict=True)

@@ -9,11 +9,13 @@ from tvm import relax, te, tirx
 from tvm.relax import op
 
 from ...ir.extents import product
-from ...ir.tensor import Extent, int64
+from ...ir.tensor import Extent
 from ...kernel import emit as loops
 from ...simplify.builder import Builder
 from . import moving
 from .values import arange, cast, constant, emit
+
+RANDOM_KEY = "random_key"  # the name of the kernel that draws
 
 
 def _key(graph: Builder, seed: float | None) -> relax.Expr:
@@ -27,7 +29,7 @@ def _key(graph: Builder, seed: float | None) -> relax.Expr:
     def kernel() -> te.Tensor:
         return loops.extern("key", [], [([1], "uint64")], draw)
 
-    return emit(graph, graph.module.call_te(kernel, primfunc_name_hint="random_key"))
+    return emit(graph, graph.module.call_te(kernel, primfunc_name_hint=RANDOM_KEY))
 
 
 def _scrambled(graph: Builder, bits: relax.Expr) -> relax.Expr:

@@ -22,6 +22,12 @@ from ..node import Node, converts
 Expr = relax.Expr
 
 
+def _combining(reduction: str) -> str:
+    if reduction not in ("none", "add", "mul", "max", "min"):
+        raise Decline(f"its attribute reduction={reduction!r} is not supported")
+    return reduction.replace("none", "update")
+
+
 def _addressed(node: Node, x: Expr, indices: Expr, first: int = 0) -> Expr:
     if not isinstance(depth := shape_of(indices)[-1], int):
         raise Decline("the length of its index vectors must be fixed")
@@ -48,9 +54,7 @@ def scatter_elements(
     node: Node, x: Expr, indices: Expr, updates: Expr, *, axis: int = 0, reduction: str = "none"
 ) -> Expr:
     updates = moving.full(node.graph, shape_of(indices), updates)
-    return op.scatter_elements(
-        x, indices, updates, axis_of(axis, x.ty.ndim), reduction.replace("none", "update")
-    )
+    return op.scatter_elements(x, indices, updates, axis_of(axis, x.ty.ndim), _combining(reduction))
 
 
 @converts("ScatterND")
@@ -60,7 +64,7 @@ def scatter_nd(
     indices = _addressed(node, x, indices)
     *count, depth = shape_of(indices)
     updates = moving.full(node.graph, count + shape_of(x)[depth:], updates)
-    return op.scatter_nd(x, indices, updates, reduction.replace("none", "update"))
+    return op.scatter_nd(x, indices, updates, _combining(reduction))
 
 
 @converts("TensorScatter")

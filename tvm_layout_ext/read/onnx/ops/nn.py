@@ -264,10 +264,13 @@ def lp_norm(_: Node, x: Expr, *, axis: int = -1, p: int = 2) -> Expr:
 def local_response_norm(
     node: Node, x: Expr, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Expr:
-    graph, channels = node.graph, shape_of(x)[1]
+    graph, channels, dtype = node.graph, shape_of(x)[1], dtype_of(x)
+    x = cast(graph, x, computing_type(x))
     widths = [((size - 1) // 2, size // 2) if axis == 1 else (0, 0) for axis in range(x.ty.ndim)]
     squares = moving.pad(graph, emit(graph, x * x), widths, "constant", 0)
     total = functools.reduce(
         op.add, [moving.between(graph, squares, 1, n, n + channels) for n in range(size)]
     )
-    return x / op.power(total * like(x, alpha / size) + like(x, bias), like(x, beta))
+    return cast(
+        graph, x / op.power(total * like(x, alpha / size) + like(x, bias), like(x, beta)), dtype
+    )

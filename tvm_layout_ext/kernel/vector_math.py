@@ -1,15 +1,15 @@
-"""float32 functions as polynomials. LLVM would call the C library once for each lane."""
+"""float32 functions as polynomials. LLVM would call the C library once for each lane.
+
+No step on the way to a finite result is infinite, so they hold under fast-math targets too.
+"""
 
 import math
 from collections.abc import Callable, Sequence
 
-import tvm
-import tvm_ffi
 from tvm import tirx
 from tvm.ir import Expr
 
-from ..compat import intrinsic_name
-from ..kernel.emit import let
+from .formulas import let
 
 
 def _f32(value: float) -> Expr:
@@ -26,7 +26,8 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
 
 def _clamp(x: Expr, low: float, high: float) -> Expr:
     """A NaN passes."""
-    return tirx.Select(x < _f32(low), _f32(low), tirx.Select(x > _f32(high), _f32(high), x))
+    above = tirx.Select(_f32(low) > x, _f32(low), x)
+    return let(above, lambda x: tirx.Select(_f32(high) < x, _f32(high), x))
 
 
 def _power_of_two(exponent: Expr) -> Expr:
@@ -41,32 +42,46 @@ def _exp_of(x: Expr, scale: Callable[[Expr, Expr], Expr]) -> Expr:
         high = 355 / 512
         r = n * _f32(high - math.log(2)) + (n * _f32(-high) + x)
         series = let(r, lambda r: _polynomial(r, [1 / math.factorial(k) for k in range(7)]))
-        return scale(series, n.astype("int32"))
+        # LLVM leaves the integer of a NaN undefined, and with it the whole result.
+        whole = tirx.Select(n > _f32(-200), n, _f32(-200)).astype("int32")
+        return let(whole, lambda exponent: scale(series, exponent))
 
     return let(tirx.floor(x * _f32(1 / math.log(2)) + _f32(0.5)), reduced)
 
 
 def _exp(x: Expr) -> Expr:
-    def scale(value: Expr, exponent: Expr) -> Expr:
+    def scale(value: Expr, n: Expr) -> Expr:
         # In two steps, so that it overflows and underflows as the C library does.
-        return let(exponent, lambda n: value * _power_of_two(n >> 1) * _power_of_two(n - (n >> 1)))
+        return value * _power_of_two(n >> 1) * _power_of_two(n - (n >> 1))
 
     return let(_clamp(x, -105, 89), lambda x: _exp_of(x, scale))
 
 
-def _exp_in_range(x: Expr) -> Expr:
-    """For results that are added to one, or divide it: tiny at one end, infinite at the other."""
-    return let(_clamp(x, -87, 89), lambda x: _exp_of(x, lambda v, n: v * _power_of_two(n)))
+def exp_of_negative(x: Expr) -> Expr:
+    """Zero where the result would be subnormal, since those are slow."""
+    return let(
+        tirx.Select(_f32(-88) > x, _f32(-88), x),
+        lambda x: _exp_of(x, lambda value, n: value * _power_of_two(n)),
+    )
 
 
 def _sigmoid(x: Expr) -> Expr:
-    return _f32(1) / (_f32(1) + let(-x, _exp_in_range))
+    def ratio(small: Expr) -> Expr:
+        return tirx.Select(x < _f32(0), small, _f32(1)) / (_f32(1) + small)
+
+    return let(let(-tirx.abs(x), exp_of_negative), ratio)
 
 
 def _tanh(x: Expr) -> Expr:
-    near_zero = x * let(x * x, lambda s: _polynomial(s, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835]))
-    elsewhere = _f32(1) - _f32(2) / (_f32(1) + let(x + x, _exp_in_range))
-    return tirx.Select(tirx.abs(x) < _f32(0.25), near_zero, elsewhere)
+    def from_exp(small: Expr) -> Expr:
+        size = (_f32(1) - small) / (_f32(1) + small)
+        return let(size, lambda size: tirx.Select(x < _f32(0), -size, size))
+
+    def series(x: Expr) -> Expr:
+        return x * let(x * x, lambda s: _polynomial(s, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835]))
+
+    elsewhere = let(let(tirx.abs(x) * _f32(-2), exp_of_negative), from_exp)
+    return tirx.Select(tirx.abs(x) < _f32(0.25), let(_clamp(x, -1, 1), series), elsewhere)
 
 
 # A least-squares fit of erf(x) / x on [0, 4] as a ratio of polynomials in x**2.
@@ -89,14 +104,9 @@ def _erf(x: Expr) -> Expr:
     return let(fitted, lambda y: _clamp(y, -1, 1))
 
 
-_FUNCTIONS = {"exp": _exp, "sigmoid": _sigmoid, "tanh": _tanh, "erf": _erf}
+def _is_nan(x: Expr) -> Expr:
+    return let(x, lambda twin: tirx.NE(x, twin))
 
 
-def vectorizable(expr: Expr) -> Expr:
-    def replace(call: tvm.ir.Call) -> Expr:
-        function = _FUNCTIONS.get(intrinsic_name(call) or "")
-        if function is None or call.ty not in ("float32", "float16"):
-            return call
-        return let(call.args[0].astype("float32"), function).astype(call.ty)
-
-    return tvm_ffi.structural_map(expr, (tvm.ir.Call, replace))
+# Each takes a variable.
+FUNCTIONS = {"exp": _exp, "sigmoid": _sigmoid, "tanh": _tanh, "erf": _erf, "isnan": _is_nan}

@@ -1,0 +1,94 @@
+"""`--verify` and `--inputs`: a compiled model against a reference, on real or made-up inputs."""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+import tvm
+
+from ..errors import UserError, failing_with, suggestion, summary
+from ..ir.runner import Runner, entry_name, random_inputs
+from ..ir.tensor import tensor
+from ..read.peers import Peer, peer_for
+from ..verification import compare, is_random, tolerance_for
+
+
+def inputs_for(mod: tvm.IRModule, archive: Path | None) -> list[np.ndarray]:
+    if archive is None:
+        with failing_with("cannot make up inputs", "Give real ones with --inputs FILE.npz."):
+            return random_inputs(mod)
+    with (
+        failing_with(f"{archive} is no whole .npz file", "Write it with numpy.savez."),
+        np.load(archive) as stored,
+    ):
+        arrays = dict(stored)
+    params = {param.name: param for param in mod[entry_name(mod)].params}
+    for name in (name for name in params if name not in arrays):
+        raise UserError(
+            f"{archive} holds {list(arrays)}, but the model takes {name!r}. Name each array after its input."
+        )
+    for name in (name for name in arrays if name not in params):
+        raise UserError(
+            f"{archive} holds {name!r}, which the model does not take{suggestion(name, params)}"
+        )
+    for name, param in params.items():
+        array, wanted = arrays[name], tensor(param)
+        fits = all(
+            not isinstance(n, int) or n == m
+            for n, m in zip(wanted.shape, array.shape, strict=False)
+        )
+        if (
+            not fits
+            or wanted.rank not in (-1, array.ndim)
+            or not np.can_cast(array.dtype, wanted.dtype, "same_kind")
+        ):
+            raise UserError(
+                f"{name!r} in {archive} is {array.dtype}{list(array.shape)}, but the model takes {wanted}."
+            )
+    return [arrays[name].astype(tensor(param).dtype) for name, param in params.items()]
+
+
+def remedy_for_inputs(options: argparse.Namespace) -> str:
+    if options.inputs:
+        return f"Check that the model takes the arrays in {options.inputs}."
+    return "The inputs were made up; give real ones with --inputs FILE.npz."
+
+
+def _reference(mod: tvm.IRModule, model: Path) -> Peer:
+    try:
+        peer, reason = (
+            peer_for(model),
+            "install onnxruntime to check the reading too" * (model.suffix == ".onnx"),
+        )
+    except Exception as error:
+        peer, reason = None, f"its own runtime cannot open it: {summary(error)}"
+    return peer or Peer(
+        "TVM's default pipeline, on the module as it was read" + f" ({reason})" * bool(reason),
+        Runner(mod),
+    )
+
+
+def verify(
+    mod: tvm.IRModule, library: object, inputs: list[np.ndarray], options: argparse.Namespace
+) -> str:
+    """The report, if they agree."""
+    with failing_with("cannot verify the model", remedy_for_inputs(options)):
+        peer = _reference(mod, options.model)
+        want, got = peer.run(inputs), Runner(mod, library)(inputs)
+    result = compare(want, got, tolerance_for(mod, options.dtype))
+    report = f"Compared with {peer.name}, on {options.inputs or 'random inputs'}:\n{result}"
+    if result:
+        return report
+    if is_random(mod):
+        remedy = "The model draws random numbers; give --inputs that switch its noise off, or leave out --verify."
+    elif options.dtype not in (None, "float32"):
+        remedy = "Leave out --dtype."
+    else:
+        remedy = (
+            "Please report this model."
+            if options.inputs
+            else "Try real inputs with --inputs FILE.npz, or report this model."
+        )
+    raise UserError(
+        f"the library disagrees with the model, and was not written.\n{report}\n{remedy}"
+    )

@@ -1,0 +1,1 @@
+"""The loops for each kind of nest."""

@@ -1,0 +1,216 @@
+"""Loops for a reduction whose data has the output's channels innermost: a depthwise convolution,
+a pool, or a sum over pixels. A tile holds several positions of a few vectors of channels.
+"""
+
+import tvm_ffi
+from tvm import tirx
+from tvm.ir import Expr, Var
+
+from ...compat import Load
+from ...ir.tensor import Extent, equals, estimate_elements, int64, plain, substitute
+from ...kernel import emit
+from ...kernel.addresses import read, write
+from ...kernel.formulas import combine, reads_memory
+from ...kernel.nests import Accumulation, Nest, simplified, without_cast
+from ...kernel.stages import find_all, split_guard, variables
+from ..machine import Machine
+
+_ACCUMULATORS = 8
+_LONGEST_UNROLLED_WINDOW = 11
+_ENOUGH_TASKS = 96
+
+At = dict[Var, Extent]
+
+
+def _without_padding(sums: Accumulation) -> tuple[list[Expr], Expr]:
+    """The conditions outside which a term changes nothing, and the term inside them."""
+    term = sums.term
+    guards, inside, fill = split_guard(term)
+    if guards and not reads_memory(term.args[0]) and tvm_ffi.structural_equal(fill, sums.init):
+        return guards, inside
+    if isinstance(term, tirx.Mul) and sums.combine is tirx.Add:
+        guards, inside, fill = split_guard(without_cast(term.a))
+        is_zero = isinstance(fill, tirx.FloatImm | tirx.IntImm) and fill.value == 0
+        if is_zero and not any(map(reads_memory, guards)):
+            return guards, inside.astype(term.ty) * term.b
+    return [], term
+
+
+class WindowLoops:
+    def __init__(self, nest: Nest, sums: Accumulation, machine: Machine) -> None:
+        self.nest, self.sums = nest, sums
+        self.guards, self.term = _without_padding(sums)
+        *self.outer, self.channel = nest.axes
+        self.lanes = machine.lanes(sums.term.ty)
+
+        # The last spatial axis is tiled, and the window unrolled along it, so that neighbouring
+        # outputs share their loads.
+        self.along, self.width = Var("none", "int64"), 1
+        self.tap, self.taps = Var("none", "int64"), 1
+        if (tap := self._sliding_tap()) is not None:
+            self.along, self.tap = self.outer.pop(), tap
+            self.width, self.taps = nest.axes[self.along], sums.axes[tap]
+        width = self.width if isinstance(self.width, int) else _ACCUMULATORS
+        tallest = max(min(width, _ACCUMULATORS, machine.registers - self.taps - 2), 1)
+        heights = range(tallest, (tallest - 1) // 2, -1)
+        self.height = min(heights, key=lambda height: -(-width // height) * (height + 1))
+        self.vectors = max(1, _ACCUMULATORS // 2 // self.height)
+
+    def _sliding_tap(self) -> Var | None:
+        axes = {*self.nest.axes, *self.sums.axes}
+        for index in (i for load in find_all(Load, self.term) for i in load.indices):
+            for tap, taps in self.sums.axes.items():
+                is_short = isinstance(taps, int) and 0 < taps <= _LONGEST_UNROLLED_WINDOW
+                if is_short and self.outer and variables(index) & axes == {self.outer[-1], tap}:
+                    return tap
+        return None
+
+    def statement(self) -> tirx.Stmt:
+        channels, strip = self.nest.axes[self.channel], self.lanes * self.vectors
+        extents = [self.nest.axes[axis] for axis in self.outer]
+        # Few rows are too few tasks for the threads; then the channels are shared out too.
+        most = _ENOUGH_TASKS // max(estimate_elements(extents), 1)
+        is_whole = isinstance(channels, int) and channels % strip == 0
+        parts = max(
+            n for n in range(1, most + 2) if n == 1 or (is_whole and channels // strip % n == 0)
+        )
+        share = channels // parts
+
+        def task(indices: list[Expr]) -> tirx.Stmt:
+            at, first = dict(zip(self.outer, indices, strict=False)), indices[-1] * share
+
+            def position(tile: Expr) -> tirx.Stmt:
+                return emit.strips(
+                    share, strip, lambda c, count: self._tile(at, tile, first + c, count)
+                )
+
+            return emit.loop((self.width + self.height - 1) // self.height, position)
+
+        return emit.threads([*extents, parts], self.nest.work, task)
+
+    def _cases(self, tile: Expr) -> list[tuple[list[Expr], Extent, bool]]:
+        """For each variant of a tile: when it applies, where it starts, and if it checks its padding."""
+        edges = [guard for guard in self.guards if self.along in variables(guard)]
+        is_fixed = isinstance(self.width, int)
+        # The last tile overlaps the one before it, so that none is partial.
+        start = (
+            tirx.min(tile * self.height, int64(self.width - self.height))
+            if is_fixed
+            else tile * self.height
+        )
+
+        def inside(first: Extent) -> Expr:
+            # A padding's guards each bound the position from one side.
+            corners = [
+                {self.along: first, self.tap: 0},
+                {self.along: first + self.height - 1, self.tap: self.taps - 1},
+            ]
+            fits = int64(first + self.height) <= self.width
+            return simplified(
+                tirx.all(fits, *(substitute(g, at) for g in edges for at in corners)), {}
+            )
+
+        if not all(
+            isinstance(g, tirx.LT | tirx.LE | tirx.GT | tirx.GE) and not find_all(tirx.FloorMod, g)
+            for g in edges
+        ):
+            return [([], start, True)]
+        if not is_fixed:
+            return [([inside(start)], start, False), ([], start, True)]
+        # The first and the last know at compile time which taps to leave out.
+        count, last = -(-self.width // self.height), self.width - self.height
+        if count == 1 or not edges:
+            return [([], 0 if count == 1 else start, True)]
+        ends: list[tuple[list[Expr], Extent, bool]] = [
+            ([tile < 1], 0, True),
+            ([tile > count - 2], last, True),
+        ]
+        is_clear = all(equals(plain(inside(n * self.height)), 1) for n in (1, count - 2))
+        return ends + [([], tile * self.height, not is_clear)] * (count > 2)
+
+    def _tile(self, at: At, tile: Expr, channel: Expr, count: int) -> tirx.Stmt:
+        width = -(-count // self.lanes) * self.lanes
+        totals, stored = (emit.array(self.height * width, self.sums.term.ty) for _ in range(2))
+
+        def each(body: emit.Body) -> tirx.Stmt:
+            return emit.unrolled(
+                self.height,
+                lambda r: emit.vectors(count, self.lanes, lambda c: body(r * width + c)),
+            )
+
+        *cases, (_, start, is_guarded) = self._cases(tile)
+        adding = self._add(at, start, channel, count, totals, is_guarded)
+        for conditions, start, is_guarded in reversed(cases):
+            adding = tirx.IfThenElse(
+                *conditions, self._add(at, start, channel, count, totals, is_guarded), adding
+            )
+        is_fixed = isinstance(self.width, int)
+        first = (
+            tirx.min(tile * self.height, int64(self.width - self.height))
+            if is_fixed
+            else tile * self.height
+        )
+
+        def finish(r: Expr) -> tirx.Stmt:
+            def element(c: Expr) -> tirx.Stmt:
+                return self.nest.store(
+                    at | {self.along: first + r, self.channel: channel + c},
+                    read(stored, r * width + c),
+                )
+
+            return emit.strips(
+                count, self.lanes, lambda c, n: emit.vector(n, lambda lane: element(c + lane))
+            )
+
+        return emit.sequence(
+            [
+                *map(emit.allocate, (totals, stored)),
+                each(lambda i: write(totals, i, self.sums.init)),
+                adding,
+                # Through memory, so that the epilogue need not be written out for each position.
+                each(lambda i: write(stored, i, read(totals, i))),
+                emit.loop(
+                    self.height if is_fixed else tirx.min(self.width - first, self.height), finish
+                ),
+            ]
+        )
+
+    def _add(
+        self, at: At, start: Extent, channel: Expr, count: int, totals: Var, is_guarded: bool
+    ) -> tirx.Stmt:
+        rolled = {axis: n for axis, n in self.sums.axes.items() if not axis.same_as(self.tap)}
+        width, per_tap = -(-count // self.lanes) * self.lanes, {self.along, self.tap, self.channel}
+        row_guards = [guard for guard in self.guards if not variables(guard) & per_tap]
+        guards = [
+            g
+            for g in self.guards
+            if variables(g) & per_tap and (is_guarded or self.along not in variables(g))
+        ]
+        guards += (
+            [self.along < self.width] if is_guarded and not isinstance(self.width, int) else []
+        )
+
+        def add(known: At, r: Expr) -> tirx.Stmt:
+            def update(c: Expr) -> tirx.Stmt:
+                here = known | {self.along: start + r, self.channel: channel + c}
+                total = combine(
+                    self.sums.combine, read(totals, r * width + c), substitute(self.term, here)
+                )
+                return emit.when(
+                    [substitute(g, here) for g in guards], write(totals, r * width + c, total)
+                )
+
+            return emit.vectors(count, self.lanes, update)
+
+        def window_row(indices: list[Expr]) -> tirx.Stmt:
+            known = at | dict(zip(rolled, indices, strict=True))
+            taps = emit.unrolled(
+                self.taps,
+                lambda tap: emit.unrolled(self.height, lambda r: add(known | {self.tap: tap}, r)),
+            )
+            return emit.when([substitute(guard, known) for guard in row_guards], taps)
+
+        *outer, inner = rolled.values() or [1]
+        return emit.hidden(
+            inner, lambda n: emit.loops([*outer, n][: len(rolled)], window_row), range(2, 65)
+        )

@@ -1,0 +1,27 @@
+"""The table of microkernels. Each file here lists its own, the fastest first."""
+
+import importlib
+import pkgutil
+
+from ..machine import Machine
+from .record import Microkernel, Tile
+
+__all__ = ["MICROKERNELS", "Microkernel", "Tile", "choose"]
+
+MICROKERNELS: dict[str, Microkernel] = {
+    kernel.name: kernel
+    for module in pkgutil.iter_modules(__path__)
+    for kernel in getattr(importlib.import_module(f".{module.name}", __name__), "MICROKERNELS", [])
+}
+
+
+def choose(machine: Machine, left: str, right: str, total: str, run: int = 1) -> Microkernel | None:
+    """The one that does the most in a step. `run` counts the terms that lie side by side."""
+    fitting = [
+        kernel
+        for kernel in MICROKERNELS.values()
+        if (kernel.left, kernel.right, kernel.total) == (left, right, total)
+        and kernel.features <= machine.features
+        and run % kernel.depth == 0
+    ]
+    return max(fitting, key=lambda kernel: kernel.lanes * kernel.depth, default=None)

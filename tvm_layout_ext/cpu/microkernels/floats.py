@@ -1,0 +1,32 @@
+"""Multiply-adds of plain vectors, which LLVM maps to any instruction set."""
+
+from tvm.ir import Expr
+
+from .record import Microkernel
+
+# bytes of a vector: the instruction sets that have it
+_WIDTHS = {64: {"avx512f"}, 32: {"avx"}, 16: set[str]()}
+# (data, weight): a 16-bit weight stays narrow in memory, and is widened as it is loaded
+_TYPES = [
+    *(("float32", weight) for weight in ("float32", "float16", "bfloat16")),
+    *((dtype, dtype) for dtype in ("float64", "int32", "int64")),
+]
+
+
+def _multiply_add(sums: Expr, left: Expr, right: Expr) -> Expr:
+    return sums + left * right
+
+
+MICROKERNELS = [
+    Microkernel(
+        f"{right}x{size * 8 // int(left[-2:])}",
+        left=left,
+        right=right,
+        total=left,
+        features=frozenset(features),
+        lanes=size * 8 // int(left[-2:]),
+        step=_multiply_add,
+    )
+    for size, features in _WIDTHS.items()
+    for left, right in _TYPES
+]

@@ -1,0 +1,1 @@
+"""How operators become kernels on a CPU, where that differs from TVM."""

@@ -1,1 +1,0 @@
-"""One dlight ScheduleRule per file."""

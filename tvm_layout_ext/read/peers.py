@@ -1,0 +1,73 @@
+"""Runs a model's file in its own framework, as a reference that shares no code with ours."""
+
+import importlib.util
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Peer(NamedTuple):
+    name: str
+    run: Callable[[Sequence[np.ndarray]], list[np.ndarray]]
+
+
+def _onnx_runtime(path: Path) -> Peer:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    # Its rewrites of quantized models may saturate, which ONNX's definitions do not.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level = 4
+    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    names = [given.name for given in session.get_inputs()]
+    return Peer(
+        "ONNX Runtime", lambda arrays: session.run(None, dict(zip(names, arrays, strict=True)))
+    )
+
+
+def _pytorch(path: Path) -> Peer:
+    import torch
+    from torch.utils import _pytree as trees
+
+    program = torch.export.load(path)
+
+    def to_torch(array: np.ndarray) -> torch.Tensor:
+        is_foreign = array.dtype.name == "bfloat16"
+        return (
+            torch.from_numpy(array.view("int16")).view(torch.bfloat16)
+            if is_foreign
+            else torch.from_numpy(array.copy())
+        )
+
+    def to_numpy(value: torch.Tensor) -> np.ndarray:
+        return (
+            value.float().numpy().astype("bfloat16")
+            if value.dtype == torch.bfloat16
+            else value.numpy()
+        )
+
+    def run(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        given = map(to_torch, arrays)
+        specs = [
+            spec.arg
+            for spec in program.graph_signature.input_specs
+            if spec.kind.name == "USER_INPUT"
+        ]
+        leaves = [spec.value if hasattr(spec, "value") else next(given) for spec in specs]
+        args, options = trees.tree_unflatten(leaves, program.call_spec.in_spec)
+        with torch.no_grad():
+            results = trees.tree_leaves(program.module()(*args, **options))
+        return [to_numpy(torch.as_tensor(value)) for value in results if value is not None]
+
+    return Peer("PyTorch", run)
+
+
+_PEERS = {".onnx": ("onnxruntime", _onnx_runtime), ".pt2": ("torch", _pytorch)}
+
+
+def peer_for(path: Path) -> Peer | None:
+    """None unless the framework is installed."""
+    library, make = _PEERS.get(path.suffix.lower(), ("", None))
+    return make(path) if make and importlib.util.find_spec(library) else None

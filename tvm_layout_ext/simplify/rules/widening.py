@@ -1,0 +1,72 @@
+"""For a CPU: 16-bit floats are stored narrow, and computed in float32."""
+
+from tvm import relax
+
+from ...compat import replace_attrs
+from ...ir.operators import CONVOLUTIONS, attribute, qualified
+from ...ir.tensor import op_name, tensor, tensors
+from ..builder import Builder
+from ..rule import Op, require, rule, with_args
+
+_NARROW = ("float16", "bfloat16")
+# TVM moves these as they are, or takes no view of their values.
+_EXACT = qualified("""
+    astype broadcast_to concat dynamic_strided_slice expand_dims flatten flip gather_elements gather_nd
+    layout_transform permute_dims repeat reshape split squeeze stack strided_slice take tile where shape_of size
+""")
+_PRODUCTS = [*CONVOLUTIONS, "relax.matmul"]
+
+
+def _widened(x: relax.Expr) -> relax.Expr:
+    if isinstance(x, relax.Tuple):
+        return relax.Tuple(list(map(_widened, x.fields)))
+    is_narrow = isinstance(x.ty, relax.TensorType) and tensor(x).dtype in _NARROW
+    return relax.op.astype(x, "float32") if is_narrow else x
+
+
+def _as_type(graph: Builder, x: relax.Expr, ty: relax.Type) -> relax.Expr:
+    x = graph.emit(x)
+    if isinstance(ty, relax.TupleType):
+        return relax.Tuple(
+            [_as_type(graph, relax.TupleGetItem(x, i), field) for i, field in enumerate(ty.fields)]
+        )
+    return x if x.ty.dtype == ty.dtype else relax.op.astype(x, ty.dtype)
+
+
+@rule(Op(" ".join(_PRODUCTS)))
+def sum_in_float32(_: Builder, call: relax.Call) -> relax.Expr:
+    require(tensor(call).dtype in _NARROW, "its sums are wide already")
+    wide = relax.Call(call.op, call.args, replace_attrs(call.attrs, out_dtype="float32"))
+    return relax.op.astype(wide, tensor(call).dtype)
+
+
+@rule(Op(""))
+def compute_in_float32(graph: Builder, call: relax.Call) -> relax.Expr:
+    name = op_name(call)
+    is_product = (
+        name in _PRODUCTS and graph.constants.is_constant(call.args[1]) and _shares_data(call)
+    )
+    require(name not in _EXACT and not is_product, "it is exact as it is")
+    require(
+        not name.startswith(("relax.call", "relax.memory", "relax.builtin", "relax.ccl")),
+        "it is opaque",
+    )
+    require(attribute(name, "FPurity") and tensors([call]), "it computes no tensor")
+    direct = [
+        x for arg in call.args for x in (arg.fields if isinstance(arg, relax.Tuple) else [arg])
+    ]
+    narrow = [
+        x for x in direct if isinstance(x.ty, relax.TensorType) and tensor(x).dtype in _NARROW
+    ]
+    require(narrow, "it has no narrow operand")
+    return _as_type(graph, with_args(call, list(map(_widened, call.args))), call.ty)
+
+
+def _shares_data(call: relax.Call) -> bool:
+    """A microkernel widens its weight as it loads it, but there is none for a depthwise one."""
+    if op_name(call) == "relax.matmul" or call.attrs.groups == 1:
+        return True
+    return tensor(call.args[1]).shape[call.attrs.kernel_layout.index("O")] != call.attrs.groups
+
+
+RULES = [sum_in_float32, compute_in_float32]
