@@ -25,7 +25,9 @@ def _run(mod: tvm.IRModule, target: Target, *steps: tvm.transform.Pass) -> tvm.I
 
 def legalize(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     lower = _passes.LegalizeOps(lowerings(Machine.of(target)))
-    return _run(mod, target, *generic.library_dispatch_passes(target), lower)
+    return _run(
+        mod, target, relax.backend.DispatchSampling(), lower, relax.backend.DispatchSortScan()
+    )
 
 
 @tirx.transform.prim_func_pass(opt_level=0)

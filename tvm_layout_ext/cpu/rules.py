@@ -91,19 +91,13 @@ class NestRule(dlight.ScheduleRule):
         body = emit.sequence(next(loops) if isinstance(item, Nest) else item for item in items)
         root, used = func.body.block, variables(body)
         buffers = [buffer for buffer in root.alloc_buffers if buffer in used]
-        # Statements that are left as they were may need their buffers as they were.
-        shared = variables([item for item in items if not isinstance(item, Nest)])
-        body = flatten(body, [buffer for buffer in buffers if buffer not in shared])
+        # A statement that is left as it was would need its temporaries as they were.
+        if not variables([item for item in items if not isinstance(item, Nest)]).isdisjoint(
+            buffers
+        ):
+            return None
         block = Block(
-            [],
-            [],
-            [],
-            root.name_hint,
-            body,
-            None,
-            [b for b in buffers if b in shared],
-            [],
-            root.annotations,
+            [], [], [], root.name_hint, flatten(body, buffers), None, [], [], root.annotations
         )
         notes = {KINDS: " ".join(kinds), TERMS: max(map(_terms, nests, products))}
         return func.with_body(BlockRealize([], True, block)).with_attr(notes)

@@ -115,6 +115,10 @@ def _safely(function: Evaluator) -> Evaluator:
     return divide
 
 
+def _floor_divide(a: tvm.ir.Expr, b: tvm.ir.Expr) -> tvm.ir.Expr:
+    return a // b if a.ty == "int64" else tirx.floor(a / b)
+
+
 def _choose(condition: tvm.ir.Expr, a: tvm.ir.Expr, b: tvm.ir.Expr) -> tvm.ir.Expr:
     return tirx.Select(condition, a, b)
 
@@ -128,8 +132,11 @@ _ELEMENTWISE: dict[str, tuple[Evaluator, Evaluator | None]] = {
     "divide": (_dividing(_true_or_truncated), _safely(tirx.div)),
     "equal": (np.equal, tirx.EQ),
     "floor": (np.floor, tirx.floor),
-    "floor_divide": (_dividing(_floored), _safely(tirx.floordiv)),
-    "floor_mod": (_dividing(lambda a, b: a - _floored(a, b) * b), _safely(tirx.floormod)),
+    "floor_divide": (_dividing(_floored), _safely(_floor_divide)),
+    "floor_mod": (
+        _dividing(lambda a, b: a - _floored(a, b) * b),
+        _safely(lambda a, b: a % b if a.ty == "int64" else a - _floor_divide(a, b) * b),
+    ),
     "greater": (np.greater, tirx.GT),
     "greater_equal": (np.greater_equal, tirx.GE),
     "less": (np.less, tirx.LT),
@@ -139,7 +146,10 @@ _ELEMENTWISE: dict[str, tuple[Evaluator, Evaluator | None]] = {
     "logical_or": (np.logical_or, tirx.Or),
     "maximum": (np.maximum, tirx.max),
     "minimum": (np.minimum, tirx.min),
-    "mod": (_dividing(np.fmod), _safely(tirx.truncmod)),
+    "mod": (
+        _dividing(np.fmod),
+        _safely(lambda a, b: (tirx.truncmod if a.ty == "int64" else tirx.fmod)(a, b)),
+    ),
     "multiply": (np.multiply, operator.mul),
     "negative": (np.negative, operator.neg),
     "not_equal": (np.not_equal, tirx.NE),
@@ -167,6 +177,8 @@ class Sizes:
     def __contains__(self, value: Extent) -> bool:
         if not isinstance(value, tvm.ir.Expr):
             return isinstance(value, int) and value >= 0
+        if value.ty != "int64":
+            return False
         if tvm_ffi.structural_hash(value) in self._hashes or extents.holds(value >= 0):
             return True
         is_closed = isinstance(value, tirx.Add | tirx.Mul | tirx.FloorDiv | tirx.Min)

@@ -23,7 +23,7 @@ def offset_of(load: Load) -> Expr:
 
 def _indices(buffer: Var, offset: Extent, lanes: int) -> list[Expr]:
     at = int64(offset) if lanes == 1 else tirx.Ramp(int64(offset), int64(1), lanes)
-    return [*[int64(0)] * (len(buffer.shape) - 1), at]
+    return [*[int64(0)] * (len(buffer.shape) - 1), at] if buffer.shape else []
 
 
 def read(buffer: Var, offset: Extent, lanes: int = 1) -> Expr:

@@ -47,6 +47,15 @@ def is_float(expr: Expr) -> bool:
     return "float" in str(expr.ty)
 
 
+def _differ(a: Expr, b: Expr) -> Expr:
+    """TVM's `!=` is false for a NaN, and its simplifier makes that of `not ==` too."""
+    return let(let(b, lambda twin: tirx.EQ(a, twin)), tirx.Not)
+
+
+def is_nan(x: Expr) -> Expr:
+    return _differ(x, x)
+
+
 def extreme(kind: type, a: Expr, b: Expr) -> Expr:
     """A maximum or a minimum that is NaN if either is. TVM's own gives `b` then."""
     beats = tirx.GT if kind is tirx.Max else tirx.LT
@@ -57,7 +66,7 @@ def extreme(kind: type, a: Expr, b: Expr) -> Expr:
         return let(value, lambda x: tirx.Select(beats(limit, x), limit, x))
 
     def choose(x: Expr, y: Expr) -> Expr:
-        return let(y, lambda twin: tirx.Select(tirx.Or(beats(y, x), tirx.NE(y, twin)), y, x))
+        return tirx.Select(tirx.Or(beats(y, x), is_nan(y)), y, x)
 
     return let(a, lambda x: let(b, lambda y: choose(x, y)))
 
@@ -88,10 +97,11 @@ def exact(expr: Expr) -> Expr:
         return extreme(type(expr), expr.a, expr.b)
     if isinstance(expr, _WRAPPING) and expr.ty in ("int32", "int64"):
         # LLVM too assumes that signed ones never wrap.
-        unsigned = [tirx.reinterpret(f"u{expr.ty}", operand) for operand in (expr.a, expr.b)]
-        return tirx.reinterpret(
-            str(expr.ty), let(unsigned[1], lambda b: type(expr)(unsigned[0], b))
-        )
+        a, b = (Var("v", expr.ty) for _ in range(2))
+        wrapped = type(expr)(*[tirx.Cast(f"u{expr.ty}", operand) for operand in (a, b)])
+        return tirx.Let(a, expr.a, tirx.Let(b, expr.b, let(wrapped, lambda x: x.astype(expr.ty))))
+    if isinstance(expr, tirx.NE) and is_float(expr.a):
+        return _differ(expr.a, expr.b)
     if isinstance(expr, tirx.Cast) and expr.ty == "bfloat16":
         return _to_bfloat16(expr.value)
     if isinstance(expr, Var | Load | tvm.ir.Call) or not hasattr(expr, "b"):

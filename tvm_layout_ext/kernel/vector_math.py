@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from tvm import tirx
 from tvm.ir import Expr
 
-from .formulas import let
+from .formulas import is_nan, let
 
 
 def _f32(value: float) -> Expr:
@@ -104,9 +104,5 @@ def _erf(x: Expr) -> Expr:
     return let(fitted, lambda y: _clamp(y, -1, 1))
 
 
-def _is_nan(x: Expr) -> Expr:
-    return let(x, lambda twin: tirx.NE(x, twin))
-
-
 # Each takes a variable.
-FUNCTIONS = {"exp": _exp, "sigmoid": _sigmoid, "tanh": _tanh, "erf": _erf, "isnan": _is_nan}
+FUNCTIONS = {"exp": _exp, "sigmoid": _sigmoid, "tanh": _tanh, "erf": _erf, "isnan": is_nan}

@@ -38,7 +38,8 @@ def tidy(mod: tvm.IRModule) -> tvm.IRModule:
 
 def simplify(mod: tvm.IRModule) -> tvm.IRModule:
     """All the rules together."""
-    mod = relax.transform.CanonicalizeBindings()(mod)
+    # Dead code would count as a reader.
+    mod = relax.transform.DeadCodeElimination()(relax.transform.CanonicalizeBindings()(mod))
     rules = [folding.fold, *raising.rules(mod), *slices.RULES, *shapes.RULES, *norms.RULES]
     rules += [*compounds.RULES, *attention.RULES]
     return tidy(rewrite(mod, rules))

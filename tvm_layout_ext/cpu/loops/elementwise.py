@@ -70,7 +70,9 @@ def _vectors(store: tirx.Stmt, column: Var, start: Extent, length: Extent, lanes
     )
     if isinstance(length, int):
         return whole
-    return tirx.IfThenElse(length >= lanes, whole, emit.loop(length, lambda i: piece(i, 1)))
+    # Told that a short extent is zero, TVM's simplifier would fail on a division by it.
+    short = emit.loop(length, lambda i: piece(i, 1))
+    return emit.named([length - lanes], lambda spare: tirx.IfThenElse(spare[0] >= 0, whole, short))
 
 
 def elementwise_loops(nest: Nest, machine: Machine) -> tirx.Stmt:

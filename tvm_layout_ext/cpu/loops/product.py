@@ -20,7 +20,7 @@ from ...kernel.stages import variables
 from ..blocking import block
 from ..descriptions import Product
 from ..machine import Machine
-from .tile import Ahead, Place, Rows, TileProduct, pace
+from .tile import Ahead, Place, Rows, TileProduct
 
 
 def strides(load: Load, axes: Extents) -> list[Extent]:
@@ -181,9 +181,8 @@ class ProductLoops:
                 )
 
             weights = Place(right.buffer, right.offset + p * panel_size)
-            speed = pace(self.kernel, self.tile, tiles)
             ahead = Ahead(
-                Place(right.buffer, weights.offset + panel_size + t * panel * piece * speed), speed
+                Place(right.buffer, weights.offset + panel_size), t, tiles, self.blocking.tiles
             )
             product = TileProduct(
                 self.kernel,

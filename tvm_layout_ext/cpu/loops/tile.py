@@ -1,6 +1,6 @@
 """One register tile of a product: a microkernel's step for each row and vector, over all terms."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from ...kernel.addresses import read, write
 from ..microkernels import Microkernel, Tile
 
 _CACHE_LINE = 64
+_LINES_AHEAD = 16  # into the first-level cache
 
 
 class Place(NamedTuple):
@@ -31,10 +32,12 @@ class Rows(NamedTuple):
 
 
 class Ahead(NamedTuple):
-    """Weights to fetch into the cache meanwhile: so many elements for each step."""
+    """The next panel of weights. Each tile that meets this one fetches a share into the cache."""
 
-    place: Place
-    pace: Extent
+    panel: Place
+    share: Extent  # which one
+    shares: Extent
+    usual_shares: int
 
 
 def _vector(dtype: str, lanes: int) -> str:
@@ -78,13 +81,29 @@ class TileProduct:
             )
             begin = tirx.IfThenElse(self.resumes, resume, begin)
 
-        def one_run(index: Expr, length: Extent) -> tirx.Stmt:
-            def steps(first: list[Expr]) -> tirx.Stmt:
-                return emit.loop(
-                    length, lambda k: self._step(totals, starts, first[0], k, index * self.run + k)
-                )
+        # Several steps for each turn of the loop, whose counters compete with them for the core.
+        many = next(
+            (
+                n
+                for n in (4, 2)
+                if isinstance(self.run, int) and self.run % n == 0 and self.run >= 16 * n
+            ),
+            1,
+        )
 
-            return emit.named([self.left.run(index)], steps)
+        def turn(first: Expr, k: Expr, step: Expr) -> tirx.Stmt:
+            steps = emit.unrolled(
+                many, lambda i: self._step(totals, starts, first, k + i, step + i)
+            )
+            return emit.sequence([*self._prefetches(step, many), steps])
+
+        def one_run(index: Expr, turns: Extent) -> tirx.Stmt:
+            return emit.named(
+                [self.left.run(index)],
+                lambda first: emit.loop(
+                    turns, lambda k: turn(first[0], k * many, index * self.run + k * many)
+                ),
+            )
 
         return emit.sequence(
             [
@@ -92,7 +111,8 @@ class TileProduct:
                 emit.unrolled(rows, lambda r: write(starts, r, int64(self.left.row(r)))),
                 begin,
                 emit.hidden(
-                    self.run, lambda length: emit.loop(self.runs, lambda i: one_run(i, length))
+                    self.run // many,
+                    lambda length: emit.loop(self.runs, lambda i: one_run(i, length)),
                 ),
                 each_sum(
                     lambda total, own, at: write(
@@ -136,7 +156,6 @@ class TileProduct:
             [
                 *map(emit.allocate, (weights, factor)),
                 emit.unrolled(len(totals), weight),
-                self._prefetch(step),
                 emit.unrolled(self.tile.rows, row),
             ]
         )
@@ -151,19 +170,28 @@ class TileProduct:
             _vector(kernel.left, kernel.lanes * kernel.depth), tirx.Broadcast(word, kernel.lanes)
         )
 
-    def _prefetch(self, step: Expr) -> tirx.Stmt:
-        if self.ahead is None:
-            return emit.sequence([])
-        (buffer, offset), pace = self.ahead
-        address = tirx.address_of(read(buffer, offset + step * pace))
-        # For reading, into the second level, as data. No address is invalid for it.
-        return tirx.Evaluate(tirx.call_intrin("void", "tirx.prefetch", address, 0, 2, 1))
+    def _prefetches(self, step: Expr, many: int) -> Iterator[tirx.Stmt]:
+        """For so many steps."""
+        line = _CACHE_LINE // tvm.DataType(self.kernel.right).itemsize
+        per_step = self.tile.columns * self.kernel.depth
+        # Narrow vectors read a line in several steps, which hides their stream from the CPU.
+        if many > 1 and self.kernel.lanes * 4 < _CACHE_LINE:
+            for at in range(0, many * per_step, line):
+                yield _prefetch(self.right, step * per_step + _LINES_AHEAD * line + at, level=1)
+        if self.ahead is not None:
+            panel, share, shares, usual = self.ahead
+            lines = -(-many * per_step // (usual * line))
+            pace = tirx.min(int64(lines * line // many), (per_step + shares - 1) // shares)
+            for index in range(lines):
+                yield _prefetch(
+                    panel, (share * self.runs * self.run + step) * pace + index * line, level=2
+                )
 
 
-def pace(kernel: Microkernel, tile: Tile, tiles: Extent) -> Extent:
-    """With which so many tiles together fetch one panel, if a line for each step is enough."""
-    per_step, per_line = (
-        tile.columns * kernel.depth,
-        _CACHE_LINE // tvm.DataType(kernel.right).itemsize,
+def _prefetch(place: Place, offset: Extent, level: int) -> tirx.Stmt:
+    """No address is invalid for it."""
+    address = tirx.address_of(read(place.buffer, place.offset + offset))
+    for_reading, as_data = 0, 1
+    return tirx.Evaluate(
+        tirx.call_intrin("void", "tirx.prefetch", address, for_reading, 4 - level, as_data)
     )
-    return tirx.min(int64(per_line), (per_step + tiles - 1) // tiles)

@@ -23,7 +23,7 @@ from ..blocking import patches_per_task
 from ..descriptions import Product
 from ..machine import Machine
 from .product import epilogue
-from .tile import Ahead, Place, Rows, TileProduct, pace
+from .tile import Ahead, Place, Rows, TileProduct
 
 
 class Transforms(NamedTuple):
@@ -195,9 +195,9 @@ class WinogradLoops:
                 point * self.count + tirx.min(start + t * height + r, self.count - 1)
             ) * self.channels
 
-        panel, speed = self.channels * width, pace(self.kernel, self.tile, tiles)
+        panel = self.channels * width
         weights = Place(self.weight, (strip * self.points + point) * panel)
-        ahead = Ahead(Place(self.weight, weights.offset + panel + t * self.channels * speed), speed)
+        ahead = Ahead(Place(self.weight, weights.offset + panel), t, tiles, self.most)
         own = Place(sums.buffer, sums.offset + t * height * width)
         return TileProduct(
             self.kernel,

@@ -45,8 +45,8 @@ class Microkernel:
         def cycles(tile: Tile) -> float:
             vectors = tile.columns // self.lanes
             loads = tile.rows + vectors
-            # Loads count for more than their slots, since they also wait for the cache.
-            step = max(tile.rows * vectors, loads, _PIPELINE_DEPTH) + loads / 4
+            # Loads also compete for the core's slots, and those of weights wait for the cache.
+            step = max(tile.rows * vectors, loads, _PIPELINE_DEPTH) + tile.rows / 2 + vectors * 1.25
             return -(-rows // tile.rows) * -(-columns // tile.columns) * step
 
         # The sums, one row of the weight and one broadcast must leave a register to spare, or LLVM

@@ -7,12 +7,21 @@ from tvm import relax
 
 from ...errors import Decline
 from ...ir.operators import CONVOLUTIONS, attribute, qualified
-from ...ir.tensor import op_name
+from ...ir.tensor import op_name, tensors
 from ...plugin.lowering import indexing
 from ..machine import Machine
 from .attention import lower_attention
 from .norms import lower_norm
 from .products import lower_convolution, lower_matmul
+from .serial import lower_scan, lower_scatter
+
+
+def _lower_reshape(_: Machine, __: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+    """It stays a view. Fused, it would divide by a free extent for each element."""
+    if all(t.is_static for t in tensors([call.args[0], call])):
+        raise Decline("its extents are fixed")
+    return call
+
 
 # Each raises Decline to leave the call to the op registry.
 Lowering = Callable[[Machine, relax.BlockBuilder, relax.Call], relax.Expr]
@@ -21,7 +30,10 @@ _LOWERINGS: dict[str, Lowering] = {
     "matmul": lower_matmul,
     "nn.attention nn.attention_bias": lower_attention,
     "nn.layer_norm nn.instance_norm nn.group_norm": lower_norm,
+    "cumsum cumprod": lower_scan,
+    "reshape": _lower_reshape,
     # The guards have checked these.
+    "scatter_elements scatter_nd": lower_scatter,
     "broadcast_to": lambda _, bb, call: indexing.lower_checked_broadcast(bb, call),
     "take": lambda _, bb, call: indexing.lower_checked_take(bb, call),
 }
@@ -34,7 +46,8 @@ def lowerings(machine: Machine) -> dict[str, Callable[..., relax.Expr]]:
         try:
             return lowering(machine, bb, call)
         except Decline:
-            return attribute(op_name(call), "FLegalize")(bb, call)
+            stock = attribute(op_name(call), "FLegalize")
+            return call if stock is None else stock(bb, call)
 
     return {
         name: functools.partial(lower, each)

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 
 import numpy as np
-from tvm import relax
+from tvm import relax, tirx
 from tvm.relax import op
 
 from ...errors import Decline
@@ -268,6 +268,11 @@ def sequence(graph: Builder, start: Given, limit: Given, step: Given, dtype: str
     first, last, delta = (elements(graph, given)[0] for given in (start, limit, step))
     if isinstance(delta, int | float) and delta == 0:
         raise Decline("its step is zero")
+    # An extent may count up in floats.
+    first, delta = (
+        int(n) if isinstance(n, float) and n.is_integer() else n for n in (first, delta)
+    )
+    last = last.value if isinstance(last, tirx.Cast) and last.value.ty == "int64" else last
     exact = "int64" if "int" in dtype else "float64"
     begin, end, stride = (scalar(graph, given, exact) for given in (start, limit, step))
     if equals(first, 0) and equals(delta, 1) and last in graph.constants.sizes:

@@ -58,9 +58,11 @@ class _Mender:
 
     def __init__(self) -> None:
         self.graph = Builder(shape_rules.RULES)
+        self.importer: ExportedProgramImporter = None
         self.stock = functools.cache(lambda importer: importer.create_convert_map())
 
-    def __call__(self, node: fx.Node, importer: ExportedProgramImporter) -> Any:
+    def __call__(self, node: fx.Node, importer: ExportedProgramImporter | None = None) -> Any:
+        importer = self.importer = importer or self.importer  # in a branch, TVM does not pass it
         name, builder = node.target.__name__, importer.block_builder
         self.graph.module = builder
         try:

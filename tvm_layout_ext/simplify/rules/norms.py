@@ -31,7 +31,7 @@ def batch_norm_into_convolution(
 ) -> relax.Expr:
     data, convolution = call.args[0], graph.source(conv)
     (x, weight), attrs = convolution.args, convolution.attrs
-    require(graph.uses[data] == graph.uses[conv] == 1, "the convolution has other readers")
+    require(max(graph.uses[data], graph.uses[conv]) <= 1, "the convolution has other readers")
     weights = [weight, *call.args[1:], *([] if bias is None else [bias])]
     require(all(map(graph.constants.is_constant, weights)), "its weights are not constant")
     require((attrs.out_layout + attrs.kernel_layout).isalpha(), "the convolution is blocked")
