@@ -7,7 +7,7 @@ import itertools
 import math
 import sys
 import traceback
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import scipy.special

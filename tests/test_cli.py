@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,7 +13,10 @@ import tvm
 from onnx_models import between_convolutions, model, run_in_onnxruntime
 from support import assert_close, run
 
+import tvm_layout_ext as tle
 from tvm_layout_ext import cli
+from tvm_layout_ext.ir.runner import random_inputs
+from tvm_layout_ext.read.onnx.node import CONVERTERS
 
 ROOT = Path(__file__).parent.parent
 ONES = np.ones((1, 8, 6, 7), "float32")
@@ -106,6 +110,12 @@ FOREIGN = '{"kind":"llvm","mtriple":"riscv64-linux-gnu"}'
         (f"net.onnx --verify --target {FOREIGN}", "this CPU runs"),
         (f"net.onnx --target {FOREIGN}", "Set CXX"),
         ("net.onnx -o nowhere/net.so", "existing, writable folder"),
+        ("net.onnx -o net.data", "which is read"),
+        ("net.onnx -o link.onnx", "which is read"),
+        ("net.onnx --depfile old.so", "two outputs"),
+        ("net.onnx --inputs text.json", "no whole .npz"),
+        ("net.onnx --inputs other.npz", "but the model takes 'x'"),
+        ("net.onnx --inputs small.npz", "is float32[1, 8], but"),
         ("huge.onnx --verify --dtype float16", "Leave out --dtype"),
     ],
 )
@@ -119,6 +129,9 @@ def test_failures_name_the_remedy_and_keep_the_output(command, monkeypatch, argu
     files["huge.onnx"] = huge.SerializeToString()
     for name, content in files.items():
         Path(name).write_bytes(content)
+    os.link("net.onnx", "link.onnx")
+    np.savez("other.npz", y=ONES)
+    np.savez("small.npz", x=ONES[..., 0, 0])
     Path("elsewhere").mkdir()
     shutil.copy("net.onnx", "elsewhere")
     before = set(os.listdir())
@@ -129,6 +142,53 @@ def test_failures_name_the_remedy_and_keep_the_output(command, monkeypatch, argu
     assert not out
     assert Path("old.so").read_bytes() == b"old"
     assert set(os.listdir()) == before
+
+
+def test_links_and_pipes_are_written_through(command):
+    os.symlink("real.json", "link.json")
+    os.mkfifo("pipe")
+    reader = os.open("pipe", os.O_RDONLY | os.O_NONBLOCK)
+    assert (
+        command("convert net.onnx -o link.json")[0]
+        == command("explain net.onnx --dot pipe")[0]
+        == 0
+    )
+    assert Path("link.json").is_symlink() and Path("real.json").read_text().startswith("{")
+    assert Path("pipe").is_fifo() and os.read(reader, 7) == b"digraph"
+    os.close(reader)
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_a_failed_write_blames_the_disk(command):
+    code, _, err = command("convert net.onnx -o /dev/full")
+    assert code == 1
+    assert "cannot write /dev/full: No space left" in err
+
+
+def test_verify_sees_a_misread_model(command, monkeypatch):
+    np.savez("inputs.npz", x=ONES)
+    code, out, _ = command("compile net.onnx -o libnet.so.1 --inputs inputs.npz --target llvm")
+    assert (code, out.splitlines()[0]) == (0, "Compared with ONNX Runtime, on inputs.npz:")
+    monkeypatch.setitem(CONVERTERS, "Relu", lambda _, x: x)
+    code, _, err = command("compile net.onnx -o net.so --verify")
+    assert code == 1
+    assert "disagrees" in err
+
+
+def test_verify_varies_the_indices_and_allows_a_flipped_rounding(command):
+    nodes = "e = Gather (table, ids) t = Tanh (e) q, s, z = DynamicQuantizeLinear (t) y = DequantizeLinear (q, s, z)"
+    table = np.random.default_rng(0).standard_normal((50, 4000), "float32")
+    onnx.save(model("int64[n] ids", "float[n,4000] y", nodes, table=table), "table.onnx")
+    (ids,) = random_inputs(tle.load("table.onnx"))
+    assert 15 < len(set(ids)) and max(ids) < 50
+    assert command("compile table.onnx -o table.so --verify")[0] == 0
+
+
+def test_bench(command):
+    code, out, _ = command("bench net.onnx --profile --shape x=1,8,6,7")
+    assert code == 0
+    assert re.match(r"[\d.]+ ms, the median of", out)
+    assert re.search(r"% +[\d.]+ +1 +[\d.]+  1x6x7x8 -> 1x6x7x8 +convolution_relu", out)
 
 
 @pytest.mark.skipif(not shutil.which("cmake"), reason="needs CMake and a C++ compiler")

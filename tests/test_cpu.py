@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import tvm
 from support import DISTINCT, Graph, assert_close, symbol
+from test_kernels import AVX2, AVX512, NEON
 from test_plan_layout import ControlFlow, control_flow_inputs
 from test_rules import all_cases
 from tvm import relax, te
@@ -16,12 +17,9 @@ from tvm.target import Target
 
 import tvm_layout_ext as tle
 from tvm_layout_ext import cpu
-from tvm_layout_ext.cpu.machine import Machine, host_target
+from tvm_layout_ext.cpu.machine import host_target
 from tvm_layout_ext.ir.runner import Runner
 
-AVX2 = Target({"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "haswell"})
-AVX512 = Target({"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "skylake-avx512"})
-NEON = Target({"kind": "llvm", "mtriple": "aarch64-linux-gnu"})
 LAST = {"data_layout": "NHWC", "kernel_layout": "HWIO"}
 
 
@@ -123,7 +121,7 @@ def compiled(graph, **options):
 
 
 @pytest.mark.parametrize("body", KERNELS[cpu.Convolution] + KERNELS[cpu.Matmul])
-def test_packed_weights(body):
+def test_products_through_compile(body):
     graph = Graph(body)
     assert_close(compiled(graph), graph.run())
 
@@ -180,28 +178,10 @@ def test_branches_and_local_functions():
         assert_close(run(control_flow_inputs(flag)), reference(control_flow_inputs(flag)))
 
 
-@pytest.mark.parametrize(
-    ("target", "instruction"), [(AVX2, "%ymm"), (AVX512, "%zmm"), (NEON, "fmla")], ids=str
-)
-def test_other_cpus_build(target, instruction):
-    executable = tle.compile(Graph(lambda g: g.conv((1, 16, 8, 8), 32, 3)).mod, target)
-    assert instruction in executable.mod.imports[0].inspect_source("asm")
-
-
 def test_a_target_that_is_no_cpu_takes_tvms_pipeline():
     target = Target({"kind": "opencl"}, host="llvm")
     lowered = relax.get_pipeline("layout_ext", target=target)(Graph(lambda g: g.conv(DISTINCT)).mod)
     assert "threadIdx" in lowered.script()
-
-
-@pytest.mark.parametrize("target", [AVX2, AVX512, NEON], ids=str)
-def test_tiles_fit_the_registers(target):
-    machine = Machine.of(target)
-    for count, columns in (3136, 64), (49, 1000), (5, 3):
-        tile = machine.tile(count, columns, "float32")
-        vectors = math.ceil(tile.columns / machine.lanes("float32"))
-        assert tile.rows <= count
-        assert (tile.rows + 1) * vectors < machine.registers
 
 
 def test_a_kernel_that_no_rule_fits():

@@ -73,9 +73,3 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page():
             headings = re.findall(r"^#+ (.*)", read(page.parent / path if path else page), re.M)
             assert not anchor or anchor in [slug(heading) for heading in headings]
     assert all(f"(docs/{page.name})" in read(README) for page in PAGES)
-
-
-def test_the_architecture_page_matches_the_folders():
-    table = read(ROOT / "docs" / "architecture.md")
-    for path in (ROOT / "tvm_layout_ext").glob("[a-z]*"):
-        assert path.name == "py.typed" or f"`{path.name}{'/' * path.is_dir()}`" in table

@@ -48,8 +48,26 @@ def fuse(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     # TVM cannot fuse some valid modules, such as those that take nested tuples apart.
     with contextlib.suppress(tvm.error.InternalError):
         mod = _run(mod, target, _isolate_odd_kernels, *fusing)
-    # Before scheduling, after which a reshape would not be recognized.
-    return _run(mod, target, _passes.RewriteDataflowReshape(), _passes.DeadCodeElimination())
+    return _run(_reshapes_as_views(mod), target, _passes.DeadCodeElimination())
+
+
+def _reshapes_as_views(mod: tvm.IRModule) -> tvm.IRModule:
+    """TVM's search for them may fail on a kernel of free extents, so it is not shown those."""
+    kernels = {
+        n: f for n, f in mod.functions_items() if isinstance(f, tirx.PrimFunc) and not _is_fixed(f)
+    }
+    blank = mod.clone()
+    for name, func in kernels.items():
+        blank[name] = func.with_body(tirx.Evaluate(0))
+    result = _passes.RewriteDataflowReshape()(blank)
+    for name, func in kernels.items():
+        result[name] = func
+    return result
+
+
+def _is_fixed(func: tirx.PrimFunc) -> bool:
+    buffers = (param for param in func.params if isinstance(param.ty, tirx.BufferType))
+    return all(isinstance(extent, tirx.IntImm) for buffer in buffers for extent in buffer.shape)
 
 
 def schedule(mod: tvm.IRModule, target: Target) -> tvm.IRModule:

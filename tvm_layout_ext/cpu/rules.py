@@ -2,6 +2,7 @@
 
 import math
 
+import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.s_tir import dlight
 from tvm.target import Target
@@ -47,7 +48,8 @@ def kind_of(nest: Nest, product: Product | None) -> str:
     term = nest.accumulation.term
     sides = [term.a, term.b] if isinstance(term, tirx.Mul) and nest.axes else []
     is_per_channel = sides and all(runs_along(side, list(nest.axes)[-1]) for side in sides)
-    return "depthwise" if is_per_channel else "reduction"
+    is_square = sides and tvm_ffi.structural_equal(*sides)
+    return "depthwise" if is_per_channel and not is_square else "reduction"
 
 
 def _loops(nest: Nest, product: Product | None, machine: Machine) -> tirx.Stmt:

@@ -60,7 +60,10 @@ def _fold_with_tvm(call: relax.Call) -> Any:
         with builder.dataflow():
             result = builder.emit_output(call)
         builder.emit_func_output(result)
-    folded = relax.transform.FoldConstant()(builder.get())["main"].body.body
+    try:
+        folded = relax.transform.FoldConstant()(builder.get())["main"].body.body
+    except tvm.error.InternalError:  # a later stage may still lower it
+        return None
     return to_numpy(folded) if isinstance(folded, Constant) else None
 
 

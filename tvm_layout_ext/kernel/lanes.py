@@ -33,6 +33,11 @@ def _is_plain(node: Expr | tirx.Stmt) -> bool:
     return not find_all(tirx.Let, node) and _vectorizes(node)
 
 
+def _may_be_broadcast(store: tirx.BufferStore) -> bool:
+    """TVM cannot store one bfloat16 to all lanes, unless it passes through a cell."""
+    return store.value.ty == "bfloat16" and not isinstance(store.value, tirx.Cast)
+
+
 class Lanes:
     """Each named value gets a cell: a small array with an element for each lane."""
 
@@ -43,7 +48,7 @@ class Lanes:
 
     def loops(self, body: tirx.Stmt) -> tirx.Stmt:
         """Only a statement that calls the C library runs lane by lane."""
-        statements = [body] if _is_plain(body) else self._statements(body)
+        statements = self._statements(body)
         runs = itertools.groupby(statements, _vectorizes)
         loops = [self._loop(sequence(list(run)), is_vector) for is_vector, run in runs]
         return sequence([*(tirx.AllocBuffer(cell, {}) for cell in self._cells), *loops])
@@ -62,12 +67,17 @@ class Lanes:
 
     def _statements(self, stmt: tirx.Stmt) -> list[tirx.Stmt]:
         before: list[tirx.Stmt] = []
+        if _is_plain(stmt) and not any(map(_may_be_broadcast, find_all(tirx.BufferStore, stmt))):
+            return [stmt]
         if isinstance(stmt, tirx.SeqStmt):
             return [each for part in stmt.seq for each in self._statements(part)]
         if isinstance(stmt, tirx.IfThenElse):
             stmt = tirx.IfThenElse(stmt.condition, sequence(self._statements(stmt.then_case)), None)
         elif isinstance(stmt, tirx.BufferStore):
-            stmt = tirx.BufferStore(stmt.buffer, self._value(stmt.value, before), stmt.indices)
+            value = self._value(stmt.value, before)
+            if _may_be_broadcast(stmt):
+                value = self._kept(value, before)
+            stmt = tirx.BufferStore(stmt.buffer, value, stmt.indices)
         return [*before, stmt]
 
     def _new_cell(self, dtype: object) -> Var:

@@ -114,7 +114,7 @@ class ProductLoops:
         self.count = math.prod(self.rows.values())
         self.columns = nest.axes[self.column] // product.groups
         self.strips = (self.columns + self.tile.columns - 1) // self.tile.columns
-        self.terms = _Terms.of(self.left, self.reduced)
+        self.terms = _Terms.of(substitute(self.left, dict.fromkeys(nest.axes, 0)), self.reduced)
         self.runs, self.run = (
             math.prod(n for n, _ in self.terms.outer),
             self.terms.run // self.kernel.depth,

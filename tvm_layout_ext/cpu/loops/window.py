@@ -101,10 +101,8 @@ class WindowLoops:
 
         def inside(first: Extent) -> Expr:
             # A padding's guards each bound the position from one side.
-            corners = [
-                {self.along: first, self.tap: 0},
-                {self.along: first + self.height - 1, self.tap: self.taps - 1},
-            ]
+            rows, taps = (first, first + self.height - 1), (0, self.taps - 1)
+            corners = [{self.along: row, self.tap: tap} for row in rows for tap in taps]
             fits = int64(first + self.height) <= self.width
             return simplified(
                 tirx.all(fits, *(substitute(g, at) for g in edges for at in corners)), {}

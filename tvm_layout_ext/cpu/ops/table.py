@@ -6,8 +6,9 @@ from collections.abc import Callable
 from tvm import relax
 
 from ...errors import Decline
+from ...ir.extents import reshape
 from ...ir.operators import CONVOLUTIONS, attribute, qualified
-from ...ir.tensor import op_name, tensors
+from ...ir.tensor import op_name, tensor, tensors
 from ...plugin.lowering import indexing
 from ..machine import Machine
 from .attention import lower_attention
@@ -20,7 +21,7 @@ def _lower_reshape(_: Machine, __: relax.BlockBuilder, call: relax.Call) -> rela
     """It stays a view. Fused, it would divide by a free extent for each element."""
     if all(t.is_static for t in tensors([call.args[0], call])):
         raise Decline("its extents are fixed")
-    return call
+    return call if op_name(call) == "relax.reshape" else reshape(call.args[0], tensor(call).shape)
 
 
 # Each raises Decline to leave the call to the op registry.
@@ -31,7 +32,7 @@ _LOWERINGS: dict[str, Lowering] = {
     "nn.attention nn.attention_bias": lower_attention,
     "nn.layer_norm nn.instance_norm nn.group_norm": lower_norm,
     "cumsum cumprod": lower_scan,
-    "reshape": _lower_reshape,
+    "reshape expand_dims squeeze flatten": _lower_reshape,
     # The guards have checked these.
     "scatter_elements scatter_nd": lower_scatter,
     "broadcast_to": lambda _, bb, call: indexing.lower_checked_broadcast(bb, call),

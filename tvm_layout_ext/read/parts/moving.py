@@ -32,7 +32,7 @@ from .values import (
 )
 
 # Exporters write this, or more, for "to the end".
-_FAR = 2**31 - 1
+_FAR = 10**9
 
 
 def reshape(graph: Builder, x: relax.Expr, shape: Sequence[Extent]) -> relax.Expr:

@@ -5,7 +5,7 @@ import math
 from tvm import relax, tirx
 from tvm.relax import op
 
-from ...ir.extents import is_same, reshape
+from ...ir.extents import is_same, reshape, shape_expr
 from ...ir.requirements import requirements
 from ...ir.tensor import op_name, permutation, tensor
 from ..builder import Builder
@@ -107,21 +107,22 @@ def attention(
 
     bias = graph.emit(sum(biases[1:], biases[0])) if biases else None
     if bias is not None:
-        shape = [*[1] * rank, *tensor(bias).shape][-rank:]
-        bias = (
-            reshape(bias, shape if rank == 4 else [shape[0], 1, *shape[1:]])
-            if bias.ty.ndim < 4
-            else bias
-        )
+        *outer, queries, keys = [*[1] * rank, *tensor(bias).shape][-rank:]
+        shape = [*outer, *[1] * (4 - rank), queries]
+        bias = bias if bias.ty.ndim == 4 else reshape(bias, [*shape, keys])
+        if not is_same(keys, operands[4].shape[-1]):
+            bias = op.broadcast_to(bias, shape_expr([*shape, operands[4].shape[-1]]))
     heads = (
         _by_position(graph, q),
         _by_position(graph, k, is_transposed=True),
         _by_position(graph, v),
     )
+    heads = tuple(map(graph.emit, heads))
     y = graph.emit(
         op.nn.attention(*heads, bias, tirx.FloatImm("float32", scale * q_scale * k_scale))
     )
-    y = op.where(op.isnan(y), relax.const(0, "float32"), y) if is_safe else y
+    if is_safe:  # weights of zero give zero, unless a value is not finite
+        y = op.where(op.isnan(y), op.sum(heads[2] - heads[2], 1, keepdims=True), y)
     return op.permute_dims(y, [0, 2, 1, 3]) if rank == 4 else op.squeeze(y, 2)
 
 

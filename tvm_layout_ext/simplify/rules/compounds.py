@@ -7,7 +7,7 @@ from ...ir.extents import is_same, reshape
 from ...ir.requirements import requirements
 from ...ir.tensor import tensor
 from ..builder import Builder
-from ..rule import Op, require, rule
+from ..rule import Op, require, rule, with_args
 
 
 @rule(Op("power", "x", "exponent"))
@@ -63,10 +63,10 @@ def layer_norm(
     return op.nn.layer_norm(x, gamma, beta, [-1], float(epsilon or 0))
 
 
-_ROWS_MERGED = Op("matmul", Op("reshape", "x"), "weight", named="product")
+_PRODUCT = Op("matmul", "x", "weight", named="product")
 
 
-@rule(Op("reshape", _ROWS_MERGED), Op("reshape", Op("add", _ROWS_MERGED, "bias")))
+@rule(Op("reshape", _PRODUCT), Op("reshape", Op("add", _PRODUCT, "bias")))
 def linear_layer(
     graph: Builder,
     call: relax.Call,
@@ -76,23 +76,22 @@ def linear_layer(
     bias: relax.Expr | None = None,
 ) -> relax.Expr:
     """ONNX's Gemm takes matrices only. The reshape after it would keep the activation apart."""
-    old, new, matrix = tensor(x), tensor(call), tensor(weight)
+    rows, matrix, result = tensor(x), tensor(weight), tensor(call)
     require(
-        graph.uses[product] <= 1 and graph.uses[call.args[0]] <= 1, "the product has other readers"
+        max(graph.uses[product], graph.uses[call.args[0]]) <= 1, "the product has other readers"
     )
     require(
-        matrix.rank == 2 and old.has_shape and new.has_shape and old.rank == new.rank > 0,
+        rows.rank == matrix.rank == 2 and rows.has_shape and result.has_shape,
         "it is no linear layer",
+    )
+    require(
+        result.rank > 2 and is_same(result.shape[-1], matrix.shape[1]), "it regroups the columns"
     )
     require(
         bias is None or (tensor(bias).rank == 1 and call.args[0].ty == product.ty),
         "its bias is no vector",
     )
-    require(
-        all(map(is_same, [*old.shape, new.shape[-1]], [*new.shape[:-1], *matrix.shape])),
-        "the rows are regrouped",
-    )
-    y = relax.Call(graph.source(product).op, [x, weight], graph.source(product).attrs)
+    y = with_args(graph.source(product), [reshape(x, [*result.shape[:-1], rows.shape[1]]), weight])
     return y if bias is None else y + bias
 
 

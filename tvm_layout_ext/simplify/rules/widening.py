@@ -1,4 +1,4 @@
-"""For a CPU: 16-bit floats are stored narrow, and computed in float32."""
+"""For a CPU: 16-bit floats are stored narrow and computed in float32, and booleans as bytes."""
 
 from tvm import relax
 
@@ -69,4 +69,14 @@ def _shares_data(call: relax.Call) -> bool:
     return tensor(call.args[1]).shape[call.attrs.kernel_layout.index("O")] != call.attrs.groups
 
 
-RULES = [sum_in_float32, compute_in_float32]
+@rule(Op("max sum min prod", "x"))
+def reduce_booleans(_: Builder, call: relax.Call, x: relax.Expr) -> relax.Expr:
+    require(tensor(x).dtype == "bool", "TVM lowers it for numbers")
+    is_any = op_name(call) in ("relax.max", "relax.sum")
+    # "All" is "not any not", which also holds where there are none.
+    flags = relax.op.astype(x if is_any else relax.op.logical_not(x), "uint8")
+    found = relax.op.astype(relax.op.max(flags, call.attrs.axis, call.attrs.keepdims), "bool")
+    return found if is_any else relax.op.logical_not(found)
+
+
+RULES = [reduce_booleans, sum_in_float32, compute_in_float32]

@@ -14,8 +14,8 @@ from ..node import MICROSOFT, Node, converts
 _STANDARD = """
     Acos Acosh Add And Asin Asinh Atan Atanh BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Ceil Cos Cosh
     DepthToSpace Erf Exp Floor Gelu GlobalAveragePool GlobalLpPool GlobalMaxPool Greater GreaterOrEqual
-    HardSigmoid HardSwish Hardmax IsNaN LeakyRelu Less LessOrEqual Log LogSoftmax MatMul MaxRoiPool
-    Mul Neg Not Or Reciprocal Relu Round Shrink Sigmoid Sign Sin Sinh Softmax Softsign SpaceToDepth Sqrt
+    HardSigmoid HardSwish Hardmax IsNaN LeakyRelu Less LessOrEqual Log MatMul MaxRoiPool
+    Mul Neg Not Or Reciprocal Relu Round Shrink Sigmoid Sign Sin Sinh Softsign SpaceToDepth Sqrt
     Sub Tan Tanh Transpose Unique Xor Abs AllClassNMS
 """
 _CONTRIBUTED = "Attention BiasGelu EmbedLayerNormalization FastGelu Gelu MatMulInteger16"

@@ -6,6 +6,7 @@ import numpy as np
 from tvm import relax
 from tvm.relax import op
 
+from ....ir.extents import product
 from ....ir.tensor import equals
 from ....simplify.builder import Builder
 from ...parts import moving
@@ -108,3 +109,17 @@ def scan(node: Node, x: Expr, axis: Expr, *, exclusive: int = 0, reverse: int = 
             turn(x), along, exclusive=bool(exclusive)
         )
     )
+
+
+@converts("Softmax LogSoftmax")
+def softmax(node: Node, x: Expr, *, axis: int | None = None) -> Expr:
+    """Before opset 13 it spans all axes from `axis` on. TVM's converter always flattens for that."""
+    function, shape = (
+        op.nn.softmax if node.operator == "Softmax" else op.nn.log_softmax,
+        shape_of(x),
+    )
+    axis = axis_of((1 if node.opset < 13 else -1) if axis is None else axis, len(shape))
+    if node.opset >= 13:
+        return function(x, axis)
+    flat = moving.reshape(node.graph, x, [*shape[:axis], product(shape[axis:])])
+    return moving.reshape(node.graph, emit(node.graph, function(flat, axis)), shape)

@@ -1,0 +1,189 @@
+"""Speed is not lost in silence: heavy kernels are taken by their rules, packed and vectorized."""
+
+import re
+
+import numpy as np
+import pytest
+import tvm
+from support import Graph, assert_close, symbol
+from tvm import relax, tirx
+from tvm.relax import op
+from tvm.relax.op import nn
+from tvm.target import Target
+
+import tvm_layout_ext as tle
+from tvm_layout_ext import pipeline
+from tvm_layout_ext.compat import intrinsic_name
+from tvm_layout_ext.cpu import microkernels
+from tvm_layout_ext.cpu.descriptions import Product
+from tvm_layout_ext.cpu.machine import Machine, host_target
+from tvm_layout_ext.cpu.microkernels import MICROKERNELS
+from tvm_layout_ext.cpu.rules import KINDS
+from tvm_layout_ext.ir.runner import Runner
+from tvm_layout_ext.kernel.nests import Nest, read_nests
+from tvm_layout_ext.kernel.stages import find_all
+
+AVX2 = Target({"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "haswell"})
+AVX512 = Target({"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "skylake-avx512"})
+NEON = Target({"kind": "llvm", "mtriple": "aarch64-linux-gnu"})
+
+
+def image(g, channels, size, is_free):
+    return g.given(
+        g.random(1, channels, size, size),
+        [1, channels, *(map(symbol, "hw") if is_free else [size] * 2)],
+    )
+
+
+def residual(g, is_free):
+    x = nn.max_pool2d(
+        nn.relu(g.conv(image(g, 3, 112, is_free), 64, 3, strides=2, padding=1)), 3, 2, 1
+    )
+    x = g.emit(x)
+    return nn.relu(g.conv(x, 64, 3, padding=1) + g.const(64, 1, 1) + x)
+
+
+def inverted(g, is_free):
+    x = nn.silu(g.conv(image(g, 16, 14, is_free), 96))
+    return g.conv(op.clip(g.conv(x, 96, 3, groups=96, padding=1), 0, 6), 24)
+
+
+def transformer(g, is_free):
+    length = symbol("n") if is_free else 40
+    x = g.emit(
+        nn.layer_norm(g.given(g.random(1, 40, 64), [1, length, 64]), g.const(64), g.const(64), [-1])
+    )
+    q, k, v = (op.reshape(op.matmul(x, g.const(64, 64)), (1, length, 2, 32)) for _ in range(3))
+    weights = nn.softmax(
+        op.matmul(op.permute_dims(q, [0, 2, 1, 3]), op.permute_dims(k, [0, 2, 3, 1]))
+    )
+    y = op.permute_dims(op.matmul(weights, op.permute_dims(v, [0, 2, 1, 3])), [0, 2, 1, 3])
+    return nn.gelu(op.matmul(op.reshape(y, (1, length, 64)), g.const(64, 256)) + g.const(256))
+
+
+def kernels(graph, target, until):
+    mod = pipeline.run(graph.mod, pipeline.Job.of("channels_last", None, target=target), until)
+    return {name.name_hint: f for name, f in mod.functions_items() if isinstance(f, tirx.PrimFunc)}
+
+
+@pytest.mark.parametrize("is_free", [False, True], ids=["fixed", "free"])
+@pytest.mark.parametrize(
+    ("block", "target", "heavy"),
+    [
+        (residual, AVX512, ["convolution", "convolution", "reduction"]),
+        (inverted, AVX2, ["convolution", "convolution", "depthwise"]),
+        (transformer, NEON, ["matmul", "matmul", "reduction", "reduction"]),
+    ],
+    ids=["residual", "inverted", "transformer"],
+)
+def test_heavy_kernels_are_taken_packed_and_vectorized(block, target, heavy, is_free):
+    graph = Graph(lambda g: block(g, is_free))
+    nests = [
+        nest for f in kernels(graph, target, "fusing").values() for nest in read_nests(f) or []
+    ]
+    told = [Product.told_by(nest) for nest in nests if isinstance(nest, Nest)]
+    products = [product for product in told if product]
+    assert [p.is_packed for p in products] == [True] * sum(
+        kind in ("convolution", "matmul") for kind in heavy
+    )
+    assert {p.kernel.lanes for p in products} == {Machine.of(target).lanes("float32")}
+    assert any(p.winograd for p in products) == (block is residual)
+
+    scheduled = kernels(graph, target, "scheduling")
+    kinds = [kind for f in scheduled.values() for kind in f.attrs.get(KINDS, "").split()]
+    assert sorted(kind for kind in kinds if kind != "elementwise") == heavy
+    assert ("attention" in scheduled) == (block is transformer)
+    for name, func in scheduled.items():
+        lanes = [loop for loop in find_all(tirx.For, func.body) if loop.loop_var.name == "lane"]
+        assert all(loop.kind == tirx.ForKind.VECTORIZED for loop in lanes), name
+        assert lanes or find_all(tirx.Ramp, func.body) or name.startswith("check"), name
+        assert not {"exp", "erf", "sigmoid"} & set(
+            map(intrinsic_name, find_all(tvm.ir.Call, func.body))
+        ), name
+
+
+@pytest.mark.parametrize(
+    ("target", "instruction"),
+    [(AVX2, r"vfmadd\w+ps\s.*%ymm"), (AVX512, r"vfmadd\w+ps\s.*%zmm"), (NEON, r"fmla\s+v\d+\.4s")],
+    ids=["AVX2", "AVX-512", "NEON"],
+)
+def test_a_tile_stays_in_registers(target, instruction):
+    executable = tle.compile(
+        Graph(lambda g: op.matmul(g.input(48, 200), g.const(200, 192))).mod, target
+    )
+    blocks = re.split(r"\n\.LBB\w+:", executable.mod.imports[0].inspect_source("asm"))
+    inner = max(blocks, key=lambda block: len(re.findall(instruction, block)))
+    loop = re.split(r"\n\t(?:jne|jb|b\.ne|cbnz)\b", inner)[0]
+    tile = microkernels.choose(Machine.of(target), *["float32"] * 3).tile(
+        Machine.of(target), 48, 192
+    )
+    assert len(re.findall(instruction, loop)) >= tile.rows * tile.columns // Machine.of(
+        target
+    ).lanes("float32")
+    assert not re.search(r"mm\d+, -?\d*\(%rsp\)|str\s+q\d+, \[sp", loop)
+
+
+# One row for each microkernel: the types of its data, weight and sums. Widths share a row.
+TYPES = [
+    ("float32", "float32", "float32"),
+    ("float32", "float16", "float32"),
+    ("float32", "bfloat16", "float32"),
+    ("float64", "float64", "float64"),
+    ("int32", "int32", "int32"),
+    ("int64", "int64", "int64"),
+]
+
+
+def test_every_microkernel_has_a_row():
+    assert {(k.left, k.right, k.total) for k in MICROKERNELS.values()} == set(TYPES)
+
+
+@pytest.mark.parametrize("name", MICROKERNELS)
+def test_a_microkernel_on_awkward_shapes(name, monkeypatch):
+    kernel = MICROKERNELS[name]
+    if not kernel.features <= Machine.of(host_target()).features:
+        pytest.skip("this CPU lacks its instructions")
+    monkeypatch.setattr(microkernels, "choose", lambda *_: kernel)
+    rng = np.random.default_rng(0)
+    x, w = (
+        rng.integers(-128, 128, shape).astype(dtype)
+        for shape, dtype in [((13, 132), kernel.left), ((132, 75), kernel.right)]
+    )
+    graph = Graph(lambda g: op.matmul(g.given(x), relax.const(tvm.runtime.tensor(w)), kernel.total))
+    (got,) = Runner(graph.mod, tle.compile(graph.mod))(graph.inputs)
+    np.testing.assert_array_equal(got, x.astype("int64") @ w.astype("int64"))
+
+
+@pytest.mark.parametrize("target", [AVX2, AVX512, NEON], ids=["AVX2", "AVX-512", "NEON"])
+def test_tiles_fit_the_registers(target):
+    machine = Machine.of(target)
+    kernel = microkernels.choose(machine, *["float32"] * 3)
+    for rows, columns in (3136, 64), (49, 1000), (5, 3):
+        tile = kernel.tile(machine, rows, columns)
+        assert tile.rows <= rows
+        assert (tile.rows + 1) * tile.columns // kernel.lanes < machine.registers
+
+
+def test_long_sums_are_blocked():
+    graph = Graph(
+        lambda g: [
+            g.emit(op.matmul(g.input(29, 6144), g.const(6144, 100))),
+            g.conv((1, 700, 5, 5), 70, 3, strides=2),
+        ]
+    )
+    assert_close(Runner(graph.mod, tle.compile(graph.mod))(graph.inputs), graph.run())
+
+
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("shape", [(2, 16, 9, 14), (16, 16, 16, 16)])
+def test_winograd(shape, size, monkeypatch):
+    monkeypatch.setattr("tvm_layout_ext.cpu.ops.winograd.best_size", lambda *_: size)
+
+    def body(g):
+        x = g.given(
+            g.random(*shape), [symbol("n"), 16, symbol("h"), shape[3]] if size == 4 else None
+        )
+        return nn.relu(g.conv(x, 21, 3, padding=(1, 0, 2, 1)) + g.const(21, 1, 1))
+
+    graph = Graph(body)
+    assert_close(Runner(graph.mod, tle.compile(graph.mod))(graph.inputs), graph.run())
