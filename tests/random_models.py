@@ -1,6 +1,6 @@
 """Realistic random graphs, each built in Relax and computed in NumPy side by side.
 
-`python tests/random_models.py FIRST COUNT` compiles and checks that many, and prints those that fail.
+`python tests/random_models.py FIRST COUNT` checks that many, and prints those that fail.
 """
 
 import itertools

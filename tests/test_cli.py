@@ -176,11 +176,12 @@ def test_verify_sees_a_misread_model(command, monkeypatch):
 
 
 def test_verify_varies_the_indices_and_allows_a_flipped_rounding(command):
-    nodes = "e = Gather (table, ids) t = Tanh (e) q, s, z = DynamicQuantizeLinear (t) y = DequantizeLinear (q, s, z)"
+    nodes = """e = Gather (table, ids) t = Tanh (e)
+        q, s, z = DynamicQuantizeLinear (t) y = DequantizeLinear (q, s, z)"""
     table = np.random.default_rng(0).standard_normal((50, 4000), "float32")
     onnx.save(model("int64[n] ids", "float[n,4000] y", nodes, table=table), "table.onnx")
     (ids,) = random_inputs(tle.load("table.onnx"))
-    assert 15 < len(set(ids)) and max(ids) < 50
+    assert len(set(ids)) > 15 and max(ids) < 50
     assert command("compile table.onnx -o table.so --verify")[0] == 0
 
 

@@ -59,94 +59,173 @@ BYTES = RNG.integers(0, 255, (6, 4, 3, 3), "uint8")
 # name: (the graph, its sets of inputs)
 GRAPHS = {
     "shapes through casts and arithmetic": (
-        graph(IMAGE, "a b c", EXTENTS + """
+        graph(
+            IMAGE,
+            "a b c",
+            EXTENTS
+            + """
             area = Mul (h, w) small = Cast <to = 6> (area) wide = Cast <to = 7> (small)
             flat = Concat <axis = 0> (n0, n_1, wide) a = Reshape (x, flat)
             wanted = Concat <axis = 0> (n_1, n1, h, w) free = Equal (wanted, n_1)
             target = Where (free, n1, wanted) row = ReduceMax (x, n2) b = Expand (row, target)
-            real = Cast <to = 1> (w) root = Sqrt (real) c = Div (x, root)""", **NUMBERS),
+            real = Cast <to = 1> (w) root = Sqrt (real) c = Div (x, root)""",
+            **NUMBERS,
+        ),
         IMAGES,
     ),
     "symbolic arguments": (
-        graph(IMAGE, "a b c d e f g", EXTENTS + """
+        graph(
+            IMAGE,
+            "a b c d e f g",
+            EXTENTS
+            + """
             half = Div (w, n2) a = Slice (x, half, far, n3)
             counts = Concat <axis = 0> (n1, n2, n1, h) b = Tile (x, counts)
-            less = Sub (n2, half) pads = Concat <axis = 0> (h, less) c = Pad <mode = "edge"> (x, pads, , n3)
-            rest = Sub (w, half) lengths = Concat <axis = 0> (half, rest) d, e = Split <axis = 3> (x, lengths)
+            less = Sub (n2, half) pads = Concat <axis = 0> (h, less)
+            c = Pad <mode = "edge"> (x, pads, , n3)
+            rest = Sub (w, half) lengths = Concat <axis = 0> (half, rest)
+            d, e = Split <axis = 3> (x, lengths)
             k = Min (w, n3) f, unused = TopK (x, k)
-            end = Squeeze (h) g = Range (end, zero, minus)""", zero=np.int64(0), minus=np.int64(-2), **NUMBERS),
+            end = Squeeze (h) g = Range (end, zero, minus)""",
+            zero=np.int64(0),
+            minus=np.int64(-2),
+            **NUMBERS,
+        ),
         IMAGES,
     ),
     "slices from the end": (
-        graph(IMAGE, "a b c", """
+        graph(
+            IMAGE,
+            "a b c",
+            """
             last = Slice (x, n_1, far, n3) a = Sub (x, last) b = Slice (x, n_2, n0, n2, n_2)
-            head = Slice (x, n0, n_1, n2) tail = Slice (x, n1, far, n2) c = Sub (tail, head)""", **NUMBERS),
+            head = Slice (x, n0, n_1, n2) tail = Slice (x, n1, far, n2) c = Sub (tail, head)""",
+            **NUMBERS,
+        ),
         IMAGES,
     ),
     "arguments from data": (
-        graph(IMAGE + ", int64[2] v", "a b c d e", """
+        graph(
+            IMAGE + ", int64[2] v",
+            "a b c d e",
+            """
             shape = Concat <axis = 0> (n0, v) a = Reshape (x, shape)
             first = Slice (v, n0, n1) b = Slice (x, n1, first, n3) c = Pad (x, v, , n2)
             positive = Greater (x, zero) d = NonZero (positive)
             count = Gather (v, index) e = Range (index, count, one)""",
-            zero=np.float32(0), index=np.int64(0), one=np.int64(1), **NUMBERS),
+            zero=np.float32(0),
+            index=np.int64(0),
+            one=np.int64(1),
+            **NUMBERS,
+        ),
         [[*IMAGES[0], ints(3, -1)], [*IMAGES[1], ints(-1, 2)]],
     ),
     "extents that are equal, but not provably": (
-        graph(IMAGE, "y", """
+        graph(
+            IMAGE,
+            "y",
+            """
             p = MaxPool <kernel_shape = [2, 2], strides = [2, 2], ceil_mode = 1> (x)
             q = Conv <auto_pad = "SAME_UPPER", strides = [2, 2]> (x, weight) r = Add (p, q)
             u = Resize (r, , twice) y = Concat <axis = 1> (u, x)""",
-            weight=noise(4, 4, 3, 3), twice=np.float32([1, 1, 2, 2])),
+            weight=noise(4, 4, 3, 3),
+            twice=np.float32([1, 1, 2, 2]),
+        ),
         IMAGES,
     ),
     "resizing": (
-        graph(IMAGE, "a b c d", EXTENTS + """
-            a = Resize <mode = "linear"> (x, , odd) b = Resize <mode = "cubic", exclude_outside = 1> (x, , odd)
-            c = Resize <nearest_mode = "floor", coordinate_transformation_mode = "asymmetric"> (x, , odd)
+        graph(
+            IMAGE,
+            "a b c d",
+            EXTENTS
+            + """
+            a = Resize <mode = "linear"> (x, , odd)
+            b = Resize <mode = "cubic", exclude_outside = 1> (x, , odd)
+            c = Resize <nearest_mode = "floor",
+            coordinate_transformation_mode = "asymmetric"> (x, , odd)
             sizes = Concat <axis = 0> (w, h)
-            d = Resize <mode = "linear", axes = [2, 3], coordinate_transformation_mode = "align_corners"> (x, , , sizes)""",
-            odd=np.float32([1, 1, 1.7, 0.6]), **NUMBERS),
+            d = Resize <mode = "linear", axes = [2, 3],
+            coordinate_transformation_mode = "align_corners"> (x, , , sizes)""",
+            odd=np.float32([1, 1, 1.7, 0.6]),
+            **NUMBERS,
+        ),
         IMAGES,
     ),
     "recurrent layers": (
-        graph(STEPS, "a b c d e f", """
+        graph(
+            STEPS,
+            "a b c d e f",
+            """
             a, b, c = LSTM <hidden_size = 5, direction = "bidirectional"> (x, w4, r4, b4, lengths)
             d = GRU <hidden_size = 5, linear_before_reset = 1> (x, w3, r3, b3)
             e = GRU <hidden_size = 5, direction = "reverse"> (x, w3, r3, b3, lengths)
             f = RNN <hidden_size = 5, activations = ["Relu"]> (x, w1, r1)""",
-            **{f"{name}{g}": noise(1 + (g == 4), *shape) for g in (1, 3, 4)
-               for name, shape in {"w": (5 * g, 3), "r": (5 * g, 5), "b": (10 * g,)}.items()}),
+            **{
+                f"{name}{g}": noise(1 + (g == 4), *shape)
+                for g in (1, 3, 4)
+                for name, shape in {"w": (5 * g, 3), "r": (5 * g, 5), "b": (10 * g,)}.items()
+            },
+        ),
         SEQUENCES,
     ),
     "only the branch taken runs": (
-        graph("float[n] x, int64 i, bool flag", "y", """
+        graph(
+            "float[n] x, int64 i, bool flag",
+            "y",
+            """
             y = If (flag) <then_branch = yes () => (a) { a = Gather (x, i) },
-                           else_branch = no () => (b) { b = ReduceSum <keepdims = 0> (x) }>"""),
+                           else_branch = no () => (b) { b = ReduceSum <keepdims = 0> (x) }>""",
+        ),
         [[noise(4), np.array(2), np.array(True)], [noise(3), np.array(99), np.array(False)]],
     ),
     "a rank that depends on a branch": (
-        graph("float[n,3] x", "y", """
+        graph(
+            "float[n,3] x",
+            "y",
+            """
             s = Shape <end = 1> (x) is_one = Equal (s, n1)
-            z = If (is_one) <then_branch = yes () => (a) { a = Squeeze (x, n0) }, else_branch = no () => (b) { b = Identity (x) }>
-            y = Softmax <axis = 0> (z)""", **NUMBERS),
+            z = If (is_one) <then_branch = yes () => (a) { a = Squeeze (x, n0) },
+            else_branch = no () => (b) { b = Identity (x) }>
+            y = Softmax <axis = 0> (z)""",
+            **NUMBERS,
+        ),
         [[noise(1, 3)], [noise(2, 3)]],
     ),
     "quantized operators": (
-        graph("uint8[n,4,5,6] x", "a b c", """
-            a = QLinearConv <pads = [1, 1, 1, 1]> (x, s, z, w, each, zs, t, z, bias) b = ConvInteger (x, w, z, z)
+        graph(
+            "uint8[n,4,5,6] x",
+            "a b c",
+            """
+            a = QLinearConv <pads = [1, 1, 1, 1]> (x, s, z, w, each, zs, t, z, bias)
+            b = ConvInteger (x, w, z, z)
             c = QLinearMatMul (x, s, z, m, s, z, t, z)""",
-            s=np.float32(1 / 64), t=np.float32(1 / 4), z=np.uint8(120), zs=np.full(6, 131, "uint8"), w=BYTES,
-            m=BYTES.reshape(6, -1), each=np.float32(2.0 ** -np.arange(4, 10)), bias=np.int32(np.arange(6) * 99)),
+            s=np.float32(1 / 64),
+            t=np.float32(1 / 4),
+            z=np.uint8(120),
+            zs=np.full(6, 131, "uint8"),
+            w=BYTES,
+            m=BYTES.reshape(6, -1),
+            each=np.float32(2.0 ** -np.arange(4, 10)),
+            bias=np.int32(np.arange(6) * 99),
+        ),
         [[RNG.integers(0, 255, (2, 4, 5, 6), "uint8")]],
     ),
     "a detector's head": (
-        graph("float[1,n,4] boxes, float[1,2,n] scores", "y", """
-            rows = NonMaxSuppression (boxes, scores, n3, half, least) picked = Gather <axis = 1> (rows, index)
-            y = Gather <axis = 1> (boxes, picked)""", half=np.float32([0.2]), least=np.float32([0]), index=np.int64(2), **NUMBERS),
+        graph(
+            "float[1,n,4] boxes, float[1,2,n] scores",
+            "y",
+            """
+            rows = NonMaxSuppression (boxes, scores, n3, half, least)
+            picked = Gather <axis = 1> (rows, index)
+            y = Gather <axis = 1> (boxes, picked)""",
+            half=np.float32([0.2]),
+            least=np.float32([0]),
+            index=np.int64(2),
+            **NUMBERS,
+        ),
         [[noise(1, n, 4), noise(1, 2, n)] for n in (20, 4)],
     ),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", GRAPHS)
@@ -216,16 +295,40 @@ def test_random_operators(load):
 @pytest.mark.parametrize(
     ("onnx_model", "inputs", "message"),
     [
-        (graph("float[a] x, float[b] z", "y", "y = Add (x, z)"), [noise(3), noise(5)], "must agree.*axis 0 of 'x'"),
-        (graph("float[1,k] x", "y", "y = MatMul (x, w)", w=noise(4, 2)), [noise(1, 9)], "inner extents"),
+        (
+            graph("float[a] x, float[b] z", "y", "y = Add (x, z)"),
+            [noise(3), noise(5)],
+            "must agree.*axis 0 of 'x'",
+        ),
+        (
+            graph("float[1,k] x", "y", "y = MatMul (x, w)", w=noise(4, 2)),
+            [noise(1, 9)],
+            "inner extents",
+        ),
         (graph("float[n] x", "y", "y = Reshape (x, s)", s=ints(-1, 2)), [noise(5)], "equally many"),
-        (graph(IMAGE, "y", "y = Conv (x, w)", w=noise(2, 4, 5, 5)), IMAGES[1], "at least 5 along H.*axis 2 of 'x'"),
-        (graph("int64[2] i", "y", "y = Gather (t, i)", t=noise(5, 2)), [ints(0, 5)], "outside its axis"),
-        (graph("int64[2] i", "y", "y = GatherElements (t, i)", t=noise(5)), [ints(0, -6)], "outside its axis"),
-        (graph("int64[1,1] i", "y", "y = ScatterND (t, i, u)", t=noise(5), u=noise(1)), [ints([2**40])], "outside its axis"),
+        (
+            graph(IMAGE, "y", "y = Conv (x, w)", w=noise(2, 4, 5, 5)),
+            IMAGES[1],
+            "at least 5 along H.*axis 2 of 'x'",
+        ),
+        (
+            graph("int64[2] i", "y", "y = Gather (t, i)", t=noise(5, 2)),
+            [ints(0, 5)],
+            "outside its axis",
+        ),
+        (
+            graph("int64[2] i", "y", "y = GatherElements (t, i)", t=noise(5)),
+            [ints(0, -6)],
+            "outside its axis",
+        ),
+        (
+            graph("int64[1,1] i", "y", "y = ScatterND (t, i, u)", t=noise(5), u=noise(1)),
+            [ints([2**40])],
+            "outside its axis",
+        ),
         (graph("int64[1] s", "y", "y = ConstantOfShape (s)"), [ints(-3)], "negative"),
     ],
-)  # fmt: skip
+)
 def test_bad_inputs_are_errors_at_run_time(onnx_model, inputs, message, load):
     run = compiled(load(onnx_model))
     with pytest.raises(ValueError, match=message):
@@ -240,12 +343,16 @@ def test_bad_inputs_are_errors_at_run_time(onnx_model, inputs, message, load):
         ("y = Gemm <strength = 2> (x, x)", {}, r"'y' \(Gemm\): its attribute strength=2"),
         ("a, y = MaxPool <kernel_shape = [1, 1]> (x)", {}, "its output 1"),
         ("y = Squeeze (x)", {}, "give `shapes`"),
-        ("y = MaxPool <kernel_shape = [3, 3]> (x)", {"x": (1, 4, 2, 9)}, "at least 3 along H, but gets 2"),
+        (
+            "y = MaxPool <kernel_shape = [3, 3]> (x)",
+            {"x": (1, 4, 2, 9)},
+            "at least 3 along H, but gets 2",
+        ),
         ("y = Relu (x)", {"z": (1,)}, "did you mean 'x'"),
         ("y = Relu (x)", {"x": (1, 5, 2, 2)}, "does not fit"),
         ("y = Relu (x)", {"x": "large"}, "write it as"),
     ],
-)  # fmt: skip
+)
 def test_refusals_name_the_node_and_the_cause(nodes, shapes, message, load):
     with pytest.raises(ValueError, match=message):
         load(graph(IMAGE, "y", nodes), shapes=shapes)
@@ -266,8 +373,10 @@ def test_functions_are_expanded(load):
     onnx_model = onnx.parser.parse_model("""
         <ir_version: 9, opset_import: ["": 19, "local": 1]>
         net (float[n,5] x) => (float[n,3] y) <int64[1] size = {3}> {
-            a = local.Leaky <slope = 0.5> (x) b = local.Leaky <slope = 3.0> (a) y = CenterCropPad <axes = [1]> (b, size) }
-        <domain: "local", opset_import: ["": 19]> Leaky <slope> (v) => (w) { w = LeakyRelu <alpha: float = @slope> (v) }""")
+            a = local.Leaky <slope = 0.5> (x) b = local.Leaky <slope = 3.0> (a)
+            y = CenterCropPad <axes = [1]> (b, size) }
+        <domain: "local", opset_import: ["": 19]> Leaky <slope> (v) => (w)
+            { w = LeakyRelu <alpha: float = @slope> (v) }""")
     mod, x = load(onnx_model), noise(2, 5)
     assert len(calls(mod, "nn.leakyrelu")) == 2
     assert_close(compiled(mod)([x]), [np.where(x < 0, 1.5 * x, x)[:, 1:4]])

@@ -62,6 +62,12 @@ def test_floats_are_never_simplified():
     check_exactly(x, cases)
 
 
+@pytest.mark.parametrize("dtype", ["int32", "int64", "uint32", "uint64"])
+def test_integers_wrap_below_zero(dtype):
+    x = HASHED.astype(dtype)
+    check_exactly(x, [(lambda v: (v - v) - v, 0 - x), (lambda v: v * v * v - v, x * x * x - x)])
+
+
 def test_integers_wrap():
     x, factor = HASHED, np.int32(1103515245)
     cases = [
@@ -233,19 +239,30 @@ def _shape(*extents):
 
 # name: the call, on a matrix of two rows and one of positive numbers
 FOLDED = {
-    **{name: lambda a, b, name=name: getattr(op, name)(a) for name in "abs negative flatten prod sum max min".split()},  # noqa: SIM905
-    **{name: lambda a, b, name=name: getattr(op, name)(b.astype("float32")) for name in "ceil floor sqrt cos sin exp log isnan".split()},  # noqa: SIM905
+    **{
+        name: lambda a, b, name=name: getattr(op, name)(a)
+        for name in "abs negative flatten prod sum max min".split()
+    },
+    **{
+        name: lambda a, b, name=name: getattr(op, name)(b.astype("float32"))
+        for name in "ceil floor sqrt cos sin exp log isnan".split()
+    },
     **{
         name: lambda a, b, name=name: getattr(op, name)(a, b)
         for name in """add subtract multiply divide floor_divide floor_mod mod maximum minimum equal
-        not_equal less less_equal greater greater_equal""".split()  # noqa: SIM905
+        not_equal less less_equal greater greater_equal""".split()
     },
-    **{name: lambda a, b, name=name: getattr(op, name)(op.less(a, b), op.less(b, a * a)) for name in ("logical_and", "logical_or")},
+    **{
+        name: lambda a, b, name=name: getattr(op, name)(op.less(a, b), op.less(b, a * a))
+        for name in ("logical_and", "logical_or")
+    },
     "logical_not": lambda a, b: op.logical_not(op.less(a, b)),
     "power": lambda a, b: op.power(b.astype("float32"), a.astype("float32")),
     "astype": lambda a, b: relax.Tuple([a.astype(dtype) for dtype in ("int32", "bool", "float16")]),
     "where": lambda a, b: op.where(op.less(a, b), a, b),
-    "arange": lambda a, b: relax.Tuple([op.arange(7, -3, -2, "int32"), op.arange(0, 3, 1, "float32")]),
+    "arange": lambda a, b: relax.Tuple(
+        [op.arange(7, -3, -2, "int32"), op.arange(0, 3, 1, "float32")]
+    ),
     "broadcast_to": lambda a, b: op.broadcast_to(a, (4, 2, 3)),
     "concat": lambda a, b: op.concat([a, b], -1),
     "stack": lambda a, b: op.stack([a, b], 1),
@@ -260,9 +277,11 @@ FOLDED = {
     "squeeze": lambda a, b: op.squeeze(op.expand_dims(a, 0)),
     "shape_to_tensor": lambda a, b: op.shape_to_tensor(_shape(4, 5)),
     "strided_slice": lambda a, b: op.strided_slice(a, [1, 0], [9, -1], [-9, 5], [-2, 1]),
-    "take": lambda a, b: relax.Tuple([op.take(a, const([-4, 1, 7]), 1, mode) for mode in ("clip", "wrap")]),
+    "take": lambda a, b: relax.Tuple(
+        [op.take(a, const([-4, 1, 7]), 1, mode) for mode in ("clip", "wrap")]
+    ),
     "tile": lambda a, b: op.tile(a, [2, 1, 2]),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int32"])

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import tvm
 from tvm import relax
@@ -23,7 +23,7 @@ from .precision.plan import CastPlan
 from .simplify import simplify, tidy, widen
 
 PIPELINE_NAME = "layout_ext"
-TargetLike = Target | str | dict[str, Any] | None
+TargetLike: TypeAlias = Target | str | dict[str, Any] | None
 
 
 def read_target(target: TargetLike) -> Target:

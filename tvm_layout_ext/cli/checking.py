@@ -25,7 +25,8 @@ def inputs_for(mod: tvm.IRModule, archive: Path | None) -> list[np.ndarray]:
     params = {param.name: param for param in mod[entry_name(mod)].params}
     for name in (name for name in params if name not in arrays):
         raise UserError(
-            f"{archive} holds {list(arrays)}, but the model takes {name!r}. Name each array after its input."
+            f"{archive} holds {list(arrays)}, but the model takes {name!r}. "
+            "Name each array after its input."
         )
     for name in (name for name in arrays if name not in params):
         raise UserError(
@@ -43,7 +44,8 @@ def inputs_for(mod: tvm.IRModule, archive: Path | None) -> list[np.ndarray]:
             or not np.can_cast(array.dtype, wanted.dtype, "same_kind")
         ):
             raise UserError(
-                f"{name!r} in {archive} is {array.dtype}{list(array.shape)}, but the model takes {wanted}."
+                f"{name!r} in {archive} is {array.dtype}{list(array.shape)}, "
+                f"but the model takes {wanted}."
             )
     return [arrays[name].astype(tensor(param).dtype) for name, param in params.items()]
 
@@ -80,7 +82,10 @@ def verify(
     if result:
         return report
     if is_random(mod):
-        remedy = "The model draws random numbers; give --inputs that switch its noise off, or leave out --verify."
+        remedy = (
+            "The model draws random numbers; give --inputs that switch its noise off, "
+            "or leave out --verify."
+        )
     elif options.dtype not in (None, "float32"):
         remedy = "Leave out --dtype."
     else:

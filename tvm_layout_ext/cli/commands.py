@@ -142,7 +142,8 @@ def bench(options: argparse.Namespace) -> int:
         times = timing.latencies(lambda: runner(inputs))
     shapes = ", ".join("x".join(map(str, array.shape)) or "a scalar" for array in inputs)
     print(
-        f"{statistics.median(times) * 1e3:.3f} ms, the median of {len(times)} runs (fastest {min(times) * 1e3:.3f} ms), "
+        f"{statistics.median(times) * 1e3:.3f} ms, the median of {len(times)} runs "
+        f"(fastest {min(times) * 1e3:.3f} ms), "
         f"with {tvm.runtime.num_threads()} thread(s), on {shapes or 'no input'}"
     )
     if options.profile:

@@ -58,7 +58,7 @@ def write_whole(path: Path, write: Callable[[Path], object]) -> None:
             draft.replace(real)
     except OSError as error:
         raise UserError(
-            f"cannot write {path}: {error.strerror or error}. Check the disk's space and permissions."
+            f"cannot write {path}: {error.strerror or error}. Check disk space and permissions."
         ) from error
 
 
@@ -83,5 +83,6 @@ def export(executable: tvm.runtime.Executable, draft: Path, name: Path) -> None:
             else "Set CXX to a C++ compiler for the target"
         )
         raise UserError(
-            f"cannot link {name}: {summary(error).rstrip('.')}. {remedy}, or write the objects with -o NAME.tar."
+            f"cannot link {name}: {summary(error).rstrip('.')}. {remedy}, "
+            "or write the objects with -o NAME.tar."
         ) from error

@@ -9,7 +9,7 @@ from ..ir.tensor import Extent, estimate_elements
 from .machine import Machine
 from .microkernels import Microkernel, Tile
 
-# A panel of weights comes from memory while the one before it is used for this many tiles, at least.
+# A panel of weights comes from memory while the one before it serves at least this many tiles.
 _TILES_TO_HIDE_MEMORY = 24
 # Enough work for a task to outweigh what starting it costs, in steps of the microkernel.
 _LEAST_STEPS = 2048

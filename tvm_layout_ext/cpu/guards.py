@@ -105,7 +105,8 @@ class _Guards:
         indices = args[limits.argument]
         if isinstance(indices, Constant) and limits.admits(to_numpy(indices)):
             return [binding]
-        problem = f"{op_name(call).removeprefix('relax.')}: an index lies outside its axis of {tensor(args[0])}"
+        name = op_name(call).removeprefix("relax.")
+        problem = f"{name}: an index lies outside its axis of {tensor(args[0])}"
         check = self.module.normalize(
             self.module.call_te(
                 checks.checked_indices,

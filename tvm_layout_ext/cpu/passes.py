@@ -74,9 +74,9 @@ def schedule(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     """All the rules at once, so that each kernel is read only once."""
     machine, mod = Machine.of(target), mod.clone()
     for name, func in mod.functions_items():
-        if isinstance(func, tirx.PrimFunc) and "tirx.is_scheduled" not in (func.attrs or {}):
-            if (scheduled := NestRule().schedule(func, machine)) is not None:
-                mod[name] = scheduled.with_attr("tirx.is_scheduled", True)
+        is_open = isinstance(func, tirx.PrimFunc) and "tirx.is_scheduled" not in (func.attrs or {})
+        if is_open and (scheduled := NestRule().schedule(func, machine)) is not None:
+            mod[name] = scheduled.with_attr("tirx.is_scheduled", True)
     return mod
 
 
@@ -89,7 +89,7 @@ def finalize(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
 
 
 def code_generation() -> tvm.transform.PassContext:
-    """Without two passes whose work LLVM does sooner. One also merges arrays meant for registers."""
+    """Without two passes whose work LLVM does sooner. One merges arrays meant for registers."""
     outer = tvm.transform.PassContext.current()
     config = {"tirx.disable_cse_tir": True, "tirx.disable_storage_rewrite": True, **outer.config}
     return tvm.transform.PassContext(

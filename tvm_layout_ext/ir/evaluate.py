@@ -165,7 +165,7 @@ EVALUATED = {f"relax.{name}" for name in (*_MOVING, *_ELEMENTWISE, *_REDUCING)}
 
 
 class Sizes:
-    """The expressions that are extents of a tensor. TVM cannot prove that those are not negative."""
+    """The expressions that are extents of a tensor. TVM cannot prove those not negative."""
 
     def __init__(self) -> None:
         self._hashes: set[int] = set()

@@ -61,7 +61,7 @@ def _random_extent(func: relax.Function, symbol: tvm.ir.Var) -> int:
 
 
 def random_inputs(mod: tvm.IRModule) -> list[np.ndarray]:
-    """Seeded. Indices cover their axis. Other integers are mostly ones, as masks and strides are."""
+    """Seeded. Indices cover their axis. Other integers are mostly ones, like masks and strides."""
     func = mod[entry_name(mod)]
     rng, arrays, limits = np.random.default_rng(0), [], _index_limits(func)
     for param in func.params:
@@ -70,6 +70,7 @@ def random_inputs(mod: tvm.IRModule) -> list[np.ndarray]:
         symbols = {s: _random_extent(func, s) for s in relax.analysis.tir_vars_in_type(param.ty)}
         tensor = Tensor.of(param.ty)
         shape = [plain(Analyzer().simplify(substitute(int64(e), symbols))) for e in tensor.shape]
+        values: np.ndarray
         if "float" in tensor.dtype:
             values = rng.uniform(-1, 1, shape)
         elif param in limits or tensor.dtype.endswith("int8"):

@@ -95,11 +95,8 @@ def exact(expr: Expr) -> Expr:
     """One node on values, as it behaves when nothing is known about its operands."""
     if isinstance(expr, tirx.Max | tirx.Min):
         return extreme(type(expr), expr.a, expr.b)
-    if isinstance(expr, _WRAPPING) and expr.ty in ("int32", "int64"):
-        # LLVM too assumes that signed ones never wrap.
-        a, b = (Var("v", expr.ty) for _ in range(2))
-        wrapped = type(expr)(*[tirx.Cast(f"u{expr.ty}", operand) for operand in (a, b)])
-        return tirx.Let(a, expr.a, tirx.Let(b, expr.b, let(wrapped, lambda x: x.astype(expr.ty))))
+    if isinstance(expr, _WRAPPING) and str(expr.ty) in ("int32", "int64", "uint32", "uint64"):
+        return _wrapping(expr)
     if isinstance(expr, tirx.NE) and is_float(expr.a):
         return _differ(expr.a, expr.b)
     if isinstance(expr, tirx.Cast) and expr.ty == "bfloat16":
@@ -115,6 +112,15 @@ def exact(expr: Expr) -> Expr:
     ):
         return let(expr.b, lambda twin: type(expr)(expr.a, twin))
     return expr
+
+
+def _wrapping(expr: Expr) -> Expr:
+    """TVM tells LLVM that these never wrap. At twice the width none does, and LLVM narrows it."""
+    sign = "u" if isinstance(expr, tirx.Mul) and str(expr.ty).startswith("u") else ""
+    wide = f"{sign}int{2 * int(str(expr.ty)[-2:])}"
+    a, b = (Var("v", expr.ty) for _ in range(2))
+    whole = type(expr)(tirx.Cast(wide, a), tirx.Cast(wide, b))
+    return tirx.Let(a, expr.a, tirx.Let(b, expr.b, let(whole, lambda x: x.astype(expr.ty))))
 
 
 def _on_booleans(expr: Expr) -> Expr:

@@ -4,7 +4,7 @@ import collections
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import tvm
 from tvm import tirx
@@ -16,7 +16,7 @@ from . import emit
 from .formulas import exact, is_float, map_operands, only_moves, reads_memory
 from .stages import Stage, find_all, read_kernel, reads_in_place, split_guard, variables
 
-Item = Stage | tirx.Stmt
+Item: TypeAlias = Stage | tirx.Stmt
 Extents = dict[Var, Extent]
 _COMBINERS = (tirx.Add, tirx.Mul, tirx.Max, tirx.Min)
 # A stage is stored once it would be computed in more places, or lie deeper in a formula.
@@ -231,7 +231,7 @@ def _plan(
 
 
 def _unbounded(combine: type, init: Expr, term: Expr) -> tuple[Expr, Expr]:
-    """TVM starts a maximum, and pads a pool, with the lowest finite number. That hides infinities."""
+    """TVM starts a maximum, and pads a pool, with the lowest finite number. That hides -inf."""
     if combine not in (tirx.Max, tirx.Min) or not is_float(init):
         return init, term
     if (

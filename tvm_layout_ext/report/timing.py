@@ -73,7 +73,8 @@ def profile(lowered: tvm.IRModule, runner: Runner, inputs: Inputs) -> str:
             f"{2e-9 * kernel.multiply_adds / kernel.seconds:.1f}" if kernel.multiply_adds else "-"
         )
         lines.append(
-            f"{spent[key] / sum(spent.values()):>6.1%} {spent[key] * 1e3:>8.3f} {len(kernel.times) // runs:>5} "
+            f"{spent[key] / sum(spent.values()):>6.1%} {spent[key] * 1e3:>8.3f} "
+            f"{len(kernel.times) // runs:>5} "
             f"{speed:>8}  {kernel.shapes:<34} {kernel.name.removeprefix('fused_')[:60]}"
         )
     return "\n".join(lines)

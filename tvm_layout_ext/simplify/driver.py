@@ -68,9 +68,9 @@ class _Sweep:
 
     def _binding(self, binding: relax.Binding) -> None:
         var, value, graph = binding.var, self.visit(binding.value), self.graph
-        if isinstance(binding, relax.MatchCast):
-            graph.append(with_value(binding, value))
-        elif isinstance(value, relax.Function | relax.If | relax.SeqExpr):
+        if isinstance(binding, relax.MatchCast) or isinstance(
+            value, relax.Function | relax.If | relax.SeqExpr
+        ):
             graph.append(with_value(binding, value))
         elif not (new := graph.emit(value, var)).same_as(var):
             is_literal = isinstance(new, Constant | relax.ShapeExpr) and var not in graph.written

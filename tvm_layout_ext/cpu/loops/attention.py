@@ -27,7 +27,7 @@ def _f32(value: float) -> Expr:
 
 
 class AttentionLoops:
-    """All buffers are `[batch, position, head, feature]`, but the bias: `[batch, head, key, query]`."""
+    """Buffers are `[batch, position, head, feature]`; the bias is `[batch, head, key, query]`."""
 
     def __init__(
         self,

@@ -7,6 +7,7 @@ then applies the epilogue to their sums.
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 from tvm import tirx
 from tvm.ir import Expr, Var
@@ -69,7 +70,7 @@ def epilogue(
     lanes: int,
     sums: Place,
 ) -> tirx.Stmt:
-    """For `count` columns of one row, from `first` on. What whole vectors leave over is `last`, or nothing."""
+    """For `count` columns of one row, from `first` on. Whole vectors leave `last` over, or 0."""
     column = list(nest.axes)[-1]
 
     def piece(start: Expr, width: int) -> tirx.Stmt:
@@ -138,7 +139,7 @@ class ProductLoops:
             return emit.named(
                 [first, end - first],
                 lambda share: emit.local(
-                    size, self.kernel.total, lambda sums: self._task(at, group, strip, *share, sums)
+                    size, self.kernel.total, partial(self._task, at, group, strip, *share)
                 ),
             )
 

@@ -89,7 +89,7 @@ class WindowLoops:
         return emit.threads([*extents, parts], self.nest.work, task)
 
     def _cases(self, tile: Expr) -> list[tuple[list[Expr], Extent, bool]]:
-        """For each variant of a tile: when it applies, where it starts, and if it checks its padding."""
+        """Each variant of a tile: when it applies, where it starts, and if it checks padding."""
         edges = [guard for guard in self.guards if self.along in variables(guard)]
         is_fixed = isinstance(self.width, int)
         # The last tile overlaps the one before it, so that none is partial.

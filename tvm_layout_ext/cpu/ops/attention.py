@@ -44,7 +44,7 @@ def _transposed_bias(
 def lower_attention(machine: Machine, bb: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
     operands, attrs = tensors(call.args), call.attrs
     (_, queries, heads, features), (_, keys, shared, values) = operands[0].shape, operands[2].shape
-    kernel = microkernels.choose(machine, *["float32"] * 3)
+    kernel = microkernels.choose(machine, "float32", "float32", "float32")
     if (
         kernel is None
         or {operand.dtype for operand in operands} != {"float32"}

@@ -13,7 +13,7 @@ from ..machine import Machine
 def _standardized(
     x: te.Tensor, axes: Sequence[int], epsilon: float, groups: tuple[int, int] | None = None
 ) -> Callable[..., Expr]:
-    """An element less its mean, over its deviation. `groups` is an axis and its channels per group."""
+    """An element less its mean, over its deviation. `groups` is an axis and a group's size."""
     grouped, size = groups or (None, 1)
     kept = [axis for axis in range(x.ndim) if axis not in axes]
     elements = int64(math.prod([x.shape[axis] for axis in axes]) * size)

@@ -38,7 +38,8 @@ def by_taps(bb: relax.BlockBuilder, call: relax.Call, weight: np.ndarray) -> rel
         is_single = all(n <= skip for n, skip in zip(taps, skips, strict=True))
 
         def element(batch: Expr, *index: Expr) -> Expr:
-            number, sources, guards = 0, [], []
+            sources: list[Expr] = []
+            number, guards = 0, []
             for axis, (w, skip) in enumerate(zip(window, skips, strict=True)):
                 position = index[axis] + w.before
                 tap = position % skip + (0 if is_single else steps[axis] * skip)

@@ -40,7 +40,7 @@ def data_files(path: Path) -> list[Path]:
 
 
 def _declared(inputs: list[ir.Value]) -> dict[str, list[Extent] | None]:
-    """Extents of one name are one symbol. Those with none, or with `?` or -1, are each their own."""
+    """Extents of one name are one symbol. Those with none, `?` or -1 are each their own."""
     named: dict[str, tvm.ir.Var] = {}
 
     def extent(given: ir.Value, axis: int, dim: int | ir.SymbolicDim) -> Extent:
@@ -62,12 +62,12 @@ def _declared(inputs: list[ir.Value]) -> dict[str, list[Extent] | None]:
 def _parameters(inputs: list[ir.Value], shapes: Shapes) -> Iterator[relax.Var]:
     declared = _declared(inputs)
     values = symbol_values(declared, shapes)
-    for given, (name, shape) in zip(inputs, declared.items(), strict=True):
+    for given, name in zip(inputs, declared, strict=True):
         if not isinstance(given.type, ir.TensorType):
             raise UserError(f"the input {name!r} is no tensor. Export the model with tensors only.")
-        if (shape := shapes.get(name, shape)) is None:
+        if (shape := shapes.get(name, declared[name])) is None:
             raise UserError(
-                f"the input {name!r} has no declared rank. Give its shape, with `shapes` or --shape."
+                f"the input {name!r} has no declared rank. Give its shape with `shapes` or --shape."
             )
         with failing_with(f"cannot read the input {name!r}", "Export the model with another type."):
             dtype = element_type(given.type.dtype)
@@ -88,7 +88,7 @@ def read(path: Path, shapes: Shapes) -> tvm.IRModule:
         if not file.is_file() or file.stat().st_size < (external.offset or 0) + external.nbytes:
             problem = "is cut short" if file.is_file() else "is missing"
             raise UserError(
-                f"cannot read the weights of {path}: {file} {problem}. Put its data files beside it."
+                f"cannot read the weights of {path}: {file} {problem}. Put its data beside it."
             )
     inputs = [given for given in model.graph.inputs if given.name not in model.graph.initializers]
     params = list(_parameters(inputs, shapes))

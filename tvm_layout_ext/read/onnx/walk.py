@@ -100,7 +100,7 @@ class Walk:
             for output, result in zip(self.model.graph.outputs, results, strict=True):
                 if not is_tensor(result):
                     raise UserError(
-                        f"the output {output.name!r} is no tensor. Export the model with tensors only."
+                        f"the output {output.name!r} is no tensor. Export only tensors."
                     )
             output = self.graph.bind(
                 self.graph.emit(results[0] if len(results) == 1 else relax.Tuple(results))

@@ -199,11 +199,12 @@ def _extended(
     fill, flat = elements(graph, value), [side for sides in added for side in sides]
     # `nn.pad` holds its value as a double, and mirrors or wraps no more than once.
     reaches = zip(shape_of(x), added, strict=True)
-    if is_numeric([*flat, *fill]) and (isinstance(fill[0], float) or abs(fill[0]) < 2**53):
-        if mode in ("constant", "replicate") or all(
-            not isinstance(n, int) or max(sides) < n for n, sides in reaches
-        ):
-            return emit(graph, op.nn.pad(x, flat, mode, float(fill[0]))) if any(flat) else x
+    is_known = is_numeric([*flat, *fill]) and (isinstance(fill[0], float) or abs(fill[0]) < 2**53)
+    if is_known and (
+        mode in ("constant", "replicate")
+        or all(not isinstance(n, int) or max(sides) < n for n, sides in reaches)
+    ):
+        return emit(graph, op.nn.pad(x, flat, mode, float(fill[0]))) if any(flat) else x
     for axis, sides in enumerate(added):
         if not all(equals(side, 0) for side in sides):
             x = _pad_axis(graph, x, axis, sides, mode, scalar(graph, value, dtype_of(x)))

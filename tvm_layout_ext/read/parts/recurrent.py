@@ -109,7 +109,7 @@ class _Steps:
 
     def _step(self, b: Expr, t: Expr) -> tirx.Stmt:
         cell, size = self.cell, self.size
-        f, g, out = [*cell.activations, None, None][:3]
+        f, g, out = (list(cell.activations) * 3)[:3]  # an RNN has one, a GRU two
 
         def gate(index: int, j: Expr) -> Expr:
             return self.given[t, b, index * size + j] + self.sums[index * size + j]

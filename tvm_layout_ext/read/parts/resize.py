@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import NamedTuple
 
 import numpy as np
 from tvm import relax, tirx
@@ -44,7 +43,8 @@ class Method:
     outside: float = 0.0
 
 
-class Axis(NamedTuple):
+@dataclass(frozen=True)
+class Axis:
     index: int
     size: Extent
     scale: Given = None  # a number or a tensor; None for the ratio of the sizes

@@ -1,4 +1,4 @@
-"""Reads an exported PyTorch program with TVM's importer, mended through its `custom_convert_map`."""
+"""Reads a PyTorch export with TVM's importer, mended through its `custom_convert_map`."""
 
 import functools
 from collections.abc import Iterator
@@ -130,7 +130,8 @@ def read(path: Path, shapes: Shapes) -> tvm.IRModule:
         if missing := sorted(name for name in names if not _converter(name) and name not in BY_TVM):
             listed = ", ".join(f"{name} (node {names[name]!r})" for name in missing)
             raise UserError(
-                f"{path} has operators that are not supported: {listed}. Export it without them, or to ONNX."
+                f"{path} has operators that are not supported: {listed}. "
+                "Export it without them, or to ONNX."
             )
         mod = from_exported_program(
             program,

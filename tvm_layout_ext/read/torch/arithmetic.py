@@ -1,5 +1,6 @@
 """Elementwise operators with PyTorch's promotion of types, reductions, and sums on extents."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -8,8 +9,8 @@ from typing import Any
 import torch
 import tvm
 from torch import fx
-from tvm import relax, tirx
-from tvm.relax import op
+from tvm import tirx
+from tvm.relax import Expr, op
 
 from ...ir import extents as ex
 from ...ir.tensor import Extent
@@ -27,8 +28,6 @@ from ..parts.values import (
 )
 from .node import Node, converts, dtype_name
 
-Expr = relax.Expr
-
 
 def _floats(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *values: function(
@@ -44,7 +43,7 @@ def _whole(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 _ON_EXTENTS: dict[str, Callable[..., Extent]] = {
-    **{name: getattr(operator, name) for name in "add sub mul neg lt le gt ge".split()},  # noqa: SIM905
+    **{name: getattr(operator, name) for name in "add sub mul neg lt le gt ge".split()},
     "floordiv": lambda a, b: a // (b if isinstance(b, int) else ex.select(ex.equal(b, 0), 1, b)),
     "mod": lambda a, b: a % (b if isinstance(b, int) else ex.select(ex.equal(b, 0), 1, b)),
     "eq": ex.equal,
@@ -66,11 +65,18 @@ _ON_EXTENTS: dict[str, Callable[..., Extent]] = {
     "sym_int": _whole(tirx.trunc),
     **{name: _whole(getattr(tirx, name)) for name in ("trunc", "floor", "ceil")},
 }
+
+
+def _rounded(rounding: Callable[[Expr], Expr], x: Expr) -> Expr:
+    return rounding(x) if "float" in dtype_of(x) else x
+
+
+_SAME_NAME = """
+    abs acos acosh asin asinh atan atanh cos cosh erf exp log rsqrt sigmoid sign sin sinh sqrt
+    tan tanh
+"""
 _UNARY: dict[str, Callable[[Expr], Expr]] = {
-    **{
-        name: getattr(op, name)
-        for name in "abs acos acosh asin asinh atan atanh cos cosh erf exp log rsqrt sigmoid sign sin sinh sqrt tan tanh".split()
-    },  # noqa: SIM905
+    **{name: getattr(op, name) for name in _SAME_NAME.split()},
     "neg": op.negative,
     "reciprocal": lambda x: like(x, 1) / x,
     "log2": lambda x: op.log(x) * like(x, 1 / math.log(2)),
@@ -85,7 +91,7 @@ _UNARY: dict[str, Callable[[Expr], Expr]] = {
     ),
     "bitwise_not": lambda x: op.logical_not(x) if dtype_of(x) == "bool" else op.bitwise_not(x),
     **{
-        name: lambda x, f=getattr(op, name): f(x) if "float" in dtype_of(x) else x
+        name: functools.partial(_rounded, getattr(op, name))
         for name in ("floor", "ceil", "trunc", "round")
     },
 }

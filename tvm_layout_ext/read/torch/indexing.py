@@ -4,8 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from tvm import relax
-from tvm.relax import op
+from tvm.relax import Expr, op
 
 from ...errors import Decline
 from ...ir import extents as ex
@@ -25,7 +24,6 @@ from ..parts.values import (
 )
 from .node import Node, converts
 
-Expr = relax.Expr
 Extents = Sequence[Extent]
 
 
@@ -269,7 +267,7 @@ def _by_axis(node: Node, indices: Sequence[Expr | None]) -> dict[int, Expr]:
 
 
 def _addressing(node: Node, x: Expr, by_axis: dict[int, Expr]) -> tuple[list[int], Expr, list[int]]:
-    """The order of axes with the indexed ones first, index vectors for that, and NumPy's order of the result."""
+    """An order with the indexed axes first, index vectors for it, and NumPy's final order."""
     graph, axes = node.graph, list(by_axis)
     rank = max(index.ty.ndim for index in by_axis.values())
     shapes = [[1] * (rank - index.ty.ndim) + shape_of(index) for index in by_axis.values()]
@@ -297,7 +295,8 @@ def _inverse(order: list[int]) -> list[int]:
 @converts("index _unsafe_index")
 def index(node: Node, x: Expr, indices: Sequence[Expr | None]) -> Expr:
     if len(by_axis := _by_axis(node, indices)) == 1:
-        return moving.take(node.graph, x, *list(by_axis.items())[0][::-1])
+        [(axis, index)] = by_axis.items()
+        return moving.take(node.graph, x, index, axis)
     first, vectors, last = _addressing(node, x, by_axis)
     return _permuted(node, op.gather_nd(_permuted(node, x, first), vectors), last)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tvm import relax, tirx
-from tvm.relax import op
+from tvm.relax import Expr, op
 
 from ...errors import Decline
 from ...ir.tensor import Extent
@@ -26,7 +26,6 @@ from ..parts.values import (
 from ..parts.windows import Sliding
 from .node import Node, converts
 
-Expr = relax.Expr
 Ints = Sequence[int]
 
 
@@ -259,7 +258,7 @@ _PAD_MODES = {"constant": "constant", "reflection": "reflect", "replication": "r
 def pad(node: Node, x: Expr, amounts: Sequence[Extent], *rest: Any) -> Expr:
     if node.operator != "pad":
         rest = _PAD_MODES[node.operator.partition("_")[0]], *rest
-    mode, value = (*rest, *("constant", None)[len(rest) :])
+    mode, value = list(rest) + ["constant", None][len(rest) :]
     widths = list(zip(amounts[::2], amounts[1::2], strict=True))[::-1]
     return moving.pad(
         node.graph,

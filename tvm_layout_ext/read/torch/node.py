@@ -26,7 +26,7 @@ BY_TVM = """
     hamming_window.periodic_alpha_beta leaky_relu.default log_softmax.int logical_and.default
     logical_not.default logical_or.default logical_xor.default median.default median.dim
     permute.default relu.default roi_align.default round.decimals unsqueeze.default
-""".split()  # noqa: SIM905
+""".split()
 
 
 def dtype_name(dtype: torch.dtype) -> str:

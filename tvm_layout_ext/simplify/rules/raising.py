@@ -44,13 +44,14 @@ def rules(mod: tvm.IRModule) -> list[Rule]:
         require(
             all(isinstance(x.ty, relax.TensorType) for x in operands.fields), "it takes scalars"
         )
-        require(operator_of(kernel), "no operator has its formula")
+        if (operator := operator_of(kernel)) is None:
+            raise Decline("no operator has its formula")
         scalars = [tensor(x).rank == 0 and _as_literal(graph, x) for x in operands.fields]
         args = [
             new if isinstance(new, relax.Expr) else x
             for new, x in zip(scalars, operands.fields, strict=True)
         ]
-        raised = graph.module.normalize(operator_of(kernel)(args))
+        raised = graph.module.normalize(operator(args))
         require(_has_type(raised, tensor(call)), "the operator would have another type")
         return raised
 

@@ -11,8 +11,9 @@ from ..rule import Op, require, rule, with_args
 _NARROW = ("float16", "bfloat16")
 # TVM moves these as they are, or takes no view of their values.
 _EXACT = qualified("""
-    astype broadcast_to concat dynamic_strided_slice expand_dims flatten flip gather_elements gather_nd
-    layout_transform permute_dims repeat reshape split squeeze stack strided_slice take tile where shape_of size
+    astype broadcast_to concat dynamic_strided_slice expand_dims flatten flip gather_elements
+    gather_nd layout_transform permute_dims repeat reshape shape_of size split squeeze stack
+    strided_slice take tile where
 """)
 _PRODUCTS = [*CONVOLUTIONS, "relax.matmul"]
 

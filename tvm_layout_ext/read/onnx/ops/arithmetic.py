@@ -4,8 +4,7 @@ import functools
 from typing import Any, NamedTuple
 
 import numpy as np
-from tvm import relax
-from tvm.relax import op
+from tvm.relax import Expr, op
 
 from ....errors import Decline
 from ....ir.extents import product
@@ -24,8 +23,6 @@ from ...parts.values import (
     shape_of,
 )
 from ..node import Node, converts, element_type
-
-Expr = relax.Expr
 
 
 @converts("Identity")
@@ -106,7 +103,7 @@ def power(node: Node, x: Expr, exponent: Expr) -> Expr:
     graph, dtype = node.graph, dtype_of(x)
     if "float" in dtype:
         return op.power(x, cast(graph, exponent, dtype))
-    known = elements(graph, exponent) if not exponent.ty.ndim else [None]
+    known: list[Any] = elements(graph, exponent) if not exponent.ty.ndim else [None]
     if is_numeric(known) and known[0] in range(1, 9):
         return functools.reduce(op.multiply, [x] * int(known[0]))
     return op.astype(op.power(cast(graph, x, "float64"), cast(graph, exponent, "float64")), dtype)

@@ -1,4 +1,4 @@
-"""The operators that TVM's own converters get right, once every operand is a tensor with a shape."""
+"""Operators that TVM's own converters get right, once every operand is a tensor with a shape."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,11 +12,11 @@ from ...parts.values import emit
 from ..node import MICROSOFT, Node, converts
 
 _STANDARD = """
-    Acos Acosh Add And Asin Asinh Atan Atanh BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Ceil Cos Cosh
-    DepthToSpace Erf Exp Floor Gelu GlobalAveragePool GlobalLpPool GlobalMaxPool Greater GreaterOrEqual
-    HardSigmoid HardSwish Hardmax IsNaN LeakyRelu Less LessOrEqual Log MatMul MaxRoiPool
-    Mul Neg Not Or Reciprocal Relu Round Shrink Sigmoid Sign Sin Sinh Softsign SpaceToDepth Sqrt
-    Sub Tan Tanh Transpose Unique Xor Abs AllClassNMS
+    Abs Acos Acosh Add AllClassNMS And Asin Asinh Atan Atanh BitwiseAnd BitwiseNot BitwiseOr
+    BitwiseXor Ceil Cos Cosh DepthToSpace Erf Exp Floor Gelu GlobalAveragePool GlobalLpPool
+    GlobalMaxPool Greater GreaterOrEqual HardSigmoid HardSwish Hardmax IsNaN LeakyRelu Less
+    LessOrEqual Log MatMul MaxRoiPool Mul Neg Not Or Reciprocal Relu Round Shrink Sigmoid Sign Sin
+    Sinh Softsign SpaceToDepth Sqrt Sub Tan Tanh Transpose Unique Xor
 """
 _CONTRIBUTED = "Attention BiasGelu EmbedLayerNormalization FastGelu Gelu MatMulInteger16"
 
@@ -33,7 +33,7 @@ class _Attributes(dict[str, Any]):
         return super().__getitem__(name)
 
     def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self else default
+        return self[name] if name in self else default  # noqa: SIM401
 
 
 class _BlockBuilder:

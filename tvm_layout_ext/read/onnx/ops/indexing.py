@@ -1,7 +1,6 @@
 """Gathers, scatters and selections."""
 
-from tvm import relax
-from tvm.relax import op
+from tvm.relax import Expr, op
 
 from ....errors import Decline
 from ...parts import moving
@@ -18,8 +17,6 @@ from ...parts.values import (
     shape_of,
 )
 from ..node import Node, converts
-
-Expr = relax.Expr
 
 
 def _combining(reduction: str) -> str:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from tvm import relax
-from tvm.relax import op
+from tvm.relax import Expr, op
 
 from ....errors import Decline
 from ....ir import extents as ex
@@ -25,7 +25,6 @@ from ...parts.values import (
 from ...parts.windows import Sliding
 from ..node import MICROSOFT, Node, UseDefinition, converts
 
-Expr = relax.Expr
 Ints = Sequence[int]
 
 

@@ -3,8 +3,7 @@
 from typing import Any
 
 import numpy as np
-from tvm import relax
-from tvm.relax import op
+from tvm.relax import Expr, op
 
 from ....ir.extents import product
 from ....ir.tensor import equals
@@ -23,8 +22,6 @@ from ...parts.values import (
 )
 from ..node import Node, converts, element_type
 from .nn import convolution
-
-Expr = relax.Expr
 
 
 def _is_single(x: Expr) -> bool:

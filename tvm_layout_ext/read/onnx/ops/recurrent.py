@@ -3,16 +3,14 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from tvm import relax, tirx
-from tvm.relax import op
+from tvm import tirx
+from tvm.relax import Expr, op
 
 from ....errors import Decline
 from ...parts import moving
 from ...parts.recurrent import Activation, Cell, Weights, recur
 from ...parts.values import constant, emit, shape_of
 from ..node import Node, converts
-
-Expr = relax.Expr
 
 # name: (the function of x and its parameters, the default for alpha and then beta)
 _ACTIVATIONS: dict[str, tuple[Callable[..., Any], list[float]]] = {

@@ -3,8 +3,7 @@
 from collections.abc import Callable
 
 import numpy as np
-from tvm import relax
-from tvm.relax import op
+from tvm.relax import Expr, op
 
 from ....ir.extents import product
 from ....ir.tensor import equals
@@ -23,8 +22,6 @@ from ...parts.values import (
     shape_of,
 )
 from ..node import Node, converts
-
-Expr = relax.Expr
 
 
 def _same(x: Expr) -> Expr:
@@ -113,7 +110,7 @@ def scan(node: Node, x: Expr, axis: Expr, *, exclusive: int = 0, reverse: int = 
 
 @converts("Softmax LogSoftmax")
 def softmax(node: Node, x: Expr, *, axis: int | None = None) -> Expr:
-    """Before opset 13 it spans all axes from `axis` on. TVM's converter always flattens for that."""
+    """Before opset 13 it spans all axes from `axis` on. TVM's converter always flattens then."""
     function, shape = (
         op.nn.softmax if node.operator == "Softmax" else op.nn.log_softmax,
         shape_of(x),

@@ -2,15 +2,12 @@
 
 from typing import Any
 
-from tvm import relax
-from tvm.relax import op
+from tvm.relax import Expr, op
 
 from ....errors import Decline
 from ...parts import moving
 from ...parts.values import Given, constant, extents, numbers, shape_of
 from ..node import Node, converts
-
-Expr = relax.Expr
 
 
 def _position(node: Node, given: Given) -> int:

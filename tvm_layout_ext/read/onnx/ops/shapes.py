@@ -1,10 +1,10 @@
 """Operators that make tensors from shapes, or give them another."""
 
+import itertools
 from typing import Any
 
 import numpy as np
-from tvm import relax
-from tvm.relax import op
+from tvm.relax import Expr, op
 
 from ....errors import Decline
 from ....ir import extents as ex
@@ -31,7 +31,6 @@ from ...parts.values import (
 )
 from ..node import Node, converts, element_type
 
-Expr = relax.Expr
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
 
 
@@ -67,7 +66,8 @@ def size(node: Node, x: Expr) -> Expr:
 
 
 @converts("ConstantOfShape")
-def constant_of_shape(node: Node, shape: Expr, *, value: Any = np.float32(0)) -> Expr:
+def constant_of_shape(node: Node, shape: Expr, *, value: Any = None) -> Expr:
+    value = np.float32(0) if value is None else value
     return moving.full(node.graph, extents(node.graph, shape), from_numpy(value.reshape(())))
 
 
@@ -230,7 +230,7 @@ def split(
     extent, count = shape_of(x)[axis], num_outputs or len(node.wanted)
     each = ex.simplify((extent + count - 1) // count)
     ends = [0, *(ex.least(each * part, extent) for part in range(1, count)), extent]
-    lengths = [ex.simplify(end - start) for start, end in zip(ends, ends[1:], strict=False)]
+    lengths = [ex.simplify(end - start) for start, end in itertools.pairwise(ends)]
     if node.opset < 18:  # the parts are equal
         lengths = [ex.quotient([extent], [count])] * count
     given = [] if split is None else extents(node.graph, split)

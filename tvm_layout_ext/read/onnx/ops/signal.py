@@ -2,8 +2,7 @@
 
 import math
 
-from tvm import relax
-from tvm.relax import op
+from tvm.relax import Expr, op
 
 from ....errors import Decline
 from ....ir import extents as ex
@@ -24,8 +23,6 @@ from ...parts.values import (
     shape_of,
 )
 from ..node import Node, converts
-
-Expr = relax.Expr
 
 
 def _transform(graph: Builder, x: Expr, length: Extent, is_onesided: bool, sign: int = -1) -> Expr:

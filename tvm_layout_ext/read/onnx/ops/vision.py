@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-from tvm import relax
-from tvm.relax import op
+from tvm.relax import Expr, op
 
 from ....errors import Decline
 from ....ir.tensor import Extent
@@ -28,8 +27,6 @@ from ...parts.values import (
     vector,
 )
 from ..node import Node, converts
-
-Expr = relax.Expr
 
 
 def _items(node: Node, given: Given) -> list[Given]:
@@ -79,7 +76,7 @@ def resample(
 ) -> Expr:
     is_old = node.operator == "Upsample" or node.opset < 11
     roi, scales, sizes = (
-        (None, *inputs, scales, None)[:2] + (None,) if is_old else (*inputs, None, None, None)[:3]
+        (None, (*inputs, scales)[0], None) if is_old else (*inputs, None, None, None)[:3]
     )
     named = [axis_of(axis, x.ty.ndim) for axis in axes or range(x.ty.ndim)]
     old, factors = [shape_of(x)[axis] for axis in named], _items(node, scales)
