@@ -14,11 +14,11 @@ from tvm import relax
 from tvm_layout_ext.running import Runner
 
 import tvm_layout_ext as tle
+from tvm_layout_ext import pipeline
 from tvm_layout_ext.ir.bindings import all_bindings
 from tvm_layout_ext.ir.operators import CONVOLUTIONS
 from tvm_layout_ext.ir.tensor import op_name
 from tvm_layout_ext.layout.requests import read_requests
-from tvm_layout_ext.pipeline import lower, read_target
 from tvm_layout_ext.report.counting import count, count_for_tvm, prepare_as_tvm_would
 
 REQUESTS = read_requests("channels_last")
@@ -34,9 +34,11 @@ def in_onnxruntime(name: str) -> tuple[int, list]:
 
 def run(mod: tvm.IRModule, name: str) -> list:
     """Scheduled, but with its layouts and types as they are."""
-    target = read_target(None)
-    executable = tvm.compile(lower(mod, target), target, relax_pipeline=None)
-    return Runner(mod, executable)(models.inputs(name))
+    job, lowered = pipeline.Job({}, None, pipeline.read_target(None)), mod
+    names = [stage.name for stage in pipeline.STAGES]
+    for stage in pipeline.STAGES[names.index("lifting functions") :]:
+        lowered = stage.run(lowered, job) if stage.applies(job) else lowered
+    return Runner(mod, pipeline.generate(lowered, job, mod))(models.inputs(name))
 
 
 def check_narrow(mod: tvm.IRModule) -> None:

@@ -98,7 +98,7 @@ FOREIGN = '{"kind":"llvm","mtriple":"riscv64-linux-gnu"}'
         ("text.json", "no whole Relax module"),
         ("number.json", "no whole Relax module"),
         ("net.data", "Give a .onnx, .pt2 or .json"),
-        ("elsewhere/net.onnx", "Put its data files beside it"),
+        ("elsewhere/net.onnx", "Put its data beside it"),
         ("custom.onnx", "Unheard"),
         ("text.pt2", "pip install torch"),
         ("net.onnx --shape y=1", "did you mean 'x'"),

@@ -11,12 +11,14 @@ from .pipeline import register_pipeline as _register_pipeline
 from .plugin.install import install, layout_rule, status, stock, uninstall
 from .read import load
 from .report.explain import explain
+from .session import Session
 from .verification import verify
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Decline",
     "LayoutWarning",
+    "Session",
     "Signature",
     "compile",
     "explain",

@@ -41,6 +41,7 @@ from tvm import relax, s_tir, tirx  # noqa: E402  (an older TVM lacks them)
 Analyzer: Any = (tvm.sym if hasattr(tvm, "sym") else tvm.arith).Analyzer
 Constant: Any = getattr(tvm.ir, "GenericConst", None) or relax.Constant
 Load: Any = getattr(tvm.ir, "TensorLoad", None) or tirx.BufferLoad
+string_constant: Any = getattr(tvm.ir, "StringImm", None) or relax.StringImm
 _StringImm: Any = getattr(tvm.ir, "StringImm", None) or tirx.StringImm
 Block: Any = getattr(s_tir, "SBlock", None) or tirx.SBlock
 BlockRealize: Any = getattr(s_tir, "SBlockRealize", None) or tirx.SBlockRealize

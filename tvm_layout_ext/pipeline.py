@@ -12,8 +12,9 @@ from tvm.target import Target
 from .cpu import guards
 from .cpu import passes as cpu
 from .cpu.machine import host_target
+from .ir.interface import Interface
 from .ir.memory import guard_memory
-from .ir.runner import require_module
+from .ir.runner import entry_names, require_module
 from .layout.plan import LayoutPlan
 from .layout.plan_layout import plan_layout
 from .layout.requests import Requests, read_requests
@@ -111,12 +112,14 @@ def run(mod: tvm.IRModule, job: Job, until: str | None = None) -> tvm.IRModule:
 
 
 def build(mod: tvm.IRModule, job: Job) -> Any:
-    return generate(run(mod, job), job)
+    return generate(run(mod, job), job, mod)
 
 
-def generate(mod: tvm.IRModule, job: Job) -> Any:
-    """The executable for a module that has been through all the stages."""
+def generate(mod: tvm.IRModule, job: Job, source: tvm.IRModule) -> Any:
+    """The executable for a module that has been through all the stages since `source`."""
     job.on_stage("generating code")
+    if len(entry_names(source)) == 1:
+        mod = Interface.of_module(source, job.target).compiled_into(mod)
     with cpu.code_generation() if job.is_for_cpu else contextlib.nullcontext():
         return tvm.compile(mod, job.target, relax_pipeline=None)
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from ..errors import UserError, failing_with
 from . import options as option_parsing
 from .commands import PROGRAM
+from .interrupt import INTERRUPTED, prompt_interrupts
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -19,6 +20,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.error("give a command: status, explain, convert, compile or bench")
     try:
         with (
+            prompt_interrupts(),
             warnings.catch_warnings(record=True) as caught,
             failing_with("cannot process the model", "Please report this model."),
         ):
@@ -27,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"{PROGRAM}: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        return 130
+        return INTERRUPTED
     for message in dict.fromkeys(str(warning.message) for warning in caught):
         print(f"{PROGRAM}: warning: {message}", file=sys.stderr)
     return code

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import tvm
 
-from .. import __version__, compat, pipeline
+from .. import __version__, compat, files, pipeline
 from ..cpu.machine import runs_here
 from ..errors import UserError, failing_with
 from ..ir.bindings import functions
@@ -19,7 +19,7 @@ from ..plugin import install
 from ..read import load, source_files
 from ..report import timing
 from ..report.explain import explain as make_report
-from . import checking, files
+from . import checking
 
 PROGRAM = "tvm-layout-ext"
 
@@ -56,7 +56,7 @@ def _lower(
     )
     with failing_with("cannot compile the model", remedy):
         lowered = pipeline.run(mod, job)
-        return lowered, pipeline.generate(lowered, job)
+        return lowered, pipeline.generate(lowered, job, mod)
 
 
 def status(_: argparse.Namespace) -> int:
@@ -114,18 +114,14 @@ def compile(options: argparse.Namespace) -> int:
     inputs = checking.inputs_for(mod, options.inputs) if verifies else None
     _, executable = _lower(mod, options)
 
-    def write(draft: Path) -> None:
-        _stage(f"linking {output}")
-        # TVM tells by the suffix what to write, and what it is loading.
-        library = draft.with_name("model.tar" if output.suffix == ".tar" else "model.so")
-        files.export(executable, library, output)
+    def check(library: Path) -> None:
         if inputs is not None:
             _stage("verifying")
             built = executable if output.suffix == ".tar" else tvm.runtime.load_module(library)
             print(checking.verify(mod, built, inputs, options))
-        library.replace(draft)
 
-    files.write_whole(output, write)
+    _stage(f"linking {output}")
+    files.write_library(output, executable, check)
     if options.depfile:
         files.write_text(options.depfile, _depfile(output, _files_read(options)))
     return 0

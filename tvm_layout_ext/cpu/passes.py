@@ -10,6 +10,7 @@ from tvm.target import Target
 from ..ir.bindings import functions
 from ..ir.memory import misleads_planner
 from ..kernel.stages import Stage, read_kernel
+from . import storage
 from .machine import Machine
 from .ops.table import lowerings
 from .rules import NestRule
@@ -82,10 +83,14 @@ def schedule(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
 
 def finalize(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     skipped = {"RewriteDataflowReshape"}
-    if any(misleads_planner(func) for _, func in functions(mod)):
-        skipped.add("StaticPlanBlockMemory")  # see ir/memory.py; fusion drops its guards
-    steps = generic.dataflow_lower_passes(target) + generic.finalize_passes(target)
-    return _run(mod, target, *[step for step in steps if step.info.name not in skipped])
+    # See ir/memory.py, whose guards fusion drops. For a free size, it reserves the upper bound.
+    if any(misleads_planner(func) or storage.has_free_sizes(func) for _, func in functions(mod)):
+        skipped.add("StaticPlanBlockMemory")
+    steps = []
+    for step in generic.dataflow_lower_passes(target) + generic.finalize_passes(target):
+        steps += [] if step.info.name in skipped else [step]
+        steps += [storage.round_sizes] if step.info.name == "LowerAllocTensor" else []
+    return _run(mod, target, *steps)
 
 
 def code_generation() -> tvm.transform.PassContext:

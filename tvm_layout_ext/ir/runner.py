@@ -28,16 +28,21 @@ def require_module(mod: Any) -> None:
     if not isinstance(mod, tvm.IRModule) or not functions(mod):
         raise TypeError(
             f"expected an IRModule with a Relax function, but got {type(mod).__name__}; "
-            "import the model first, with from_onnx or from_exported_program"
+            "import the model first, with tle.load, from_onnx or from_exported_program"
         )
 
 
-def entry_name(mod: tvm.IRModule) -> str:
+def entry_names(mod: tvm.IRModule) -> list[str]:
+    """`main`, or else every public function."""
     require_module(mod)
     public = [name.name_hint for name, f in functions(mod) if "global_symbol" in (f.attrs or {})]
-    if "main" not in public and len(public) != 1:
+    return ["main"] if "main" in public else public
+
+
+def entry_name(mod: tvm.IRModule) -> str:
+    if len(public := entry_names(mod)) != 1:
         raise ValueError(f"cannot tell which of {public} to run; name the entry function 'main'")
-    return "main" if "main" in public else public[0]
+    return public[0]
 
 
 def _index_limits(func: relax.Function) -> dict[relax.Expr, int]:
@@ -94,12 +99,12 @@ def _argument(value: Any, ty: relax.Type) -> Any:
     return tvm.runtime.tensor(array.astype(Tensor.of(ty).dtype or array.dtype, order="C"))
 
 
-def _arrays(value: Any) -> list[np.ndarray]:
+def arrays_of(value: Any) -> list[np.ndarray]:
     if isinstance(value, tvm.runtime.Tensor):
         return [value.numpy()]
     if isinstance(value, int | float | tvm.runtime.ShapeTuple):
         return [np.asarray(value)]
-    return [array for field in value or () for array in _arrays(field)]
+    return [array for field in value or () for array in arrays_of(field)]
 
 
 class Runner:
@@ -124,4 +129,4 @@ class Runner:
         if len(inputs) != len(names):
             raise ValueError(f"the model takes {names}, but there are {len(inputs)} inputs")
         args = [_argument(v, param.ty) for v, param in zip(inputs, self._params, strict=True)]
-        return _arrays(self._function(*args))
+        return arrays_of(self._function(*args))

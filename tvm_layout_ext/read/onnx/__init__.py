@@ -9,6 +9,7 @@ from tvm import relax
 
 from ...errors import UserError, failing_with
 from ...ir.extents import fresh
+from ...ir.interface import Argument, Interface, Metadata
 from ...ir.tensor import Extent, int64, substitute
 from ..inputs import Shapes, symbol_values
 from .node import element_type
@@ -76,6 +77,27 @@ def _parameters(inputs: list[ir.Value], shapes: Shapes) -> Iterator[relax.Var]:
         )
 
 
+def _interface(model: ir.Model, inputs: list[ir.Value]) -> Interface:
+    def argument(value: ir.Value) -> Argument:
+        dims = None if value.shape is None else [getattr(d, "value", d) for d in value.shape]
+        return Argument(str(value.name), shape=dims)
+
+    texts = model.producer_name, model.graph.name, model.domain, model.doc_string
+    producer, graph, domain, description = (text or "" for text in texts)
+    metadata = Metadata(
+        producer,
+        graph,
+        domain,
+        description,
+        model.graph.doc_string or "",
+        model.model_version or 0,
+        dict(model.metadata_props),
+    )
+    return Interface(
+        list(map(argument, inputs)), list(map(argument, model.graph.outputs)), metadata
+    )
+
+
 def read(path: Path, shapes: Shapes) -> tvm.IRModule:
     model = _open(path)
     if missing := unsupported(model):
@@ -93,4 +115,5 @@ def read(path: Path, shapes: Shapes) -> tvm.IRModule:
     inputs = [given for given in model.graph.inputs if given.name not in model.graph.initializers]
     params = list(_parameters(inputs, shapes))
     with failing_with(f"cannot read {path}", "Check it with onnx.checker."):
-        return Walk(model).module(dict(zip(inputs, params, strict=True)))
+        mod = Walk(model).module(dict(zip(inputs, params, strict=True)))
+    return _interface(model, inputs).declared_in(mod)

@@ -9,7 +9,9 @@ from pathlib import Path
 
 import tvm
 
-from ..errors import UserError, summary
+from .errors import UserError, summary
+
+_draft_folders: set[str] = set()
 
 
 def _is_same(a: Path, b: Path) -> bool:
@@ -48,6 +50,7 @@ def write_whole(path: Path, write: Callable[[Path], object]) -> None:
         with tempfile.TemporaryDirectory(
             dir=None if is_stream else real.parent, prefix=".tvm-layout-ext-"
         ) as folder:
+            _draft_folders.add(folder)
             write(draft := Path(folder, path.name))
             if is_stream:
                 with draft.open("rb") as source, path.open("wb") as sink:
@@ -62,14 +65,35 @@ def write_whole(path: Path, write: Callable[[Path], object]) -> None:
         ) from error
 
 
+def remove_drafts() -> None:
+    """For a process that ends without unwinding."""
+    for folder in list(_draft_folders):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
 def write_text(path: Path, text: str) -> None:
     write_whole(path, lambda draft: draft.write_text(text, encoding="utf-8"))
 
 
-def export(executable: tvm.runtime.Executable, draft: Path, name: Path) -> None:
+def write_library(
+    path: Path, executable: tvm.runtime.Executable, check: Callable[[Path], None] = lambda _: None
+) -> None:
+    """`check` sees the library before it takes its place."""
+
+    def write(draft: Path) -> None:
+        # TVM tells by the suffix what to write, and what it is loading.
+        library = draft.with_name("model.tar" if path.suffix == ".tar" else "model.so")
+        _export(executable, library, path)
+        check(library)
+        library.replace(draft)
+
+    write_whole(path, write)
+
+
+def _export(executable: tvm.runtime.Executable, draft: Path, name: Path) -> None:
     """Link a library, or archive its objects. `name` is the file that the user asked for."""
     try:
-        executable.export_library(str(draft))
+        executable.export_library(str(draft), workspace_dir=tempfile.mkdtemp(dir=draft.parent))
     except OSError:
         raise
     except Exception as error:
