@@ -47,7 +47,7 @@ def test_imports_follow_the_table():
 
 def test_only_compat_knows_ffi_keys_and_only_the_registry_writes_attributes():
     for pattern, owner in (
-        (r"make_node|get_global_func", "compat.py"),
+        (r"ir\.make_node|ffi\.make_node|get_global_func", "compat.py"),
         (r"set_attr\(", "registry.py"),
     ):
         assert {

@@ -261,7 +261,7 @@ FOLDED = {
     "astype": lambda a, b: relax.Tuple([a.astype(dtype) for dtype in ("int32", "bool", "float16")]),
     "where": lambda a, b: op.where(op.less(a, b), a, b),
     "arange": lambda a, b: relax.Tuple(
-        [op.arange(7, -3, -2, "int32"), op.arange(0, 3, 1, "float32")]
+        [op.arange(-3, 8, 2, "int32"), op.arange(0, 3, 1, "float32")]
     ),
     "broadcast_to": lambda a, b: op.broadcast_to(a, (4, 2, 3)),
     "concat": lambda a, b: op.concat([a, b], -1),

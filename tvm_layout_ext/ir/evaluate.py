@@ -55,9 +55,11 @@ def _split(call: relax.Call, x: np.ndarray) -> list[np.ndarray]:
     return np.split(x, np.cumsum(lengths[:-1]), call.attrs.axis)
 
 
-def _arange(call: relax.Call, start: np.ndarray, _: np.ndarray, step: np.ndarray) -> np.ndarray:
+def _arange(call: relax.Call, start: np.ndarray, end: np.ndarray, step: np.ndarray) -> np.ndarray:
     if start.dtype.kind not in "iu" or step.dtype.kind not in "iu":
         raise Decline("TVM rounds each step in the result's type")
+    if not step or len(range(start, end, step)) != tensor(call).shape[0]:
+        raise Decline("TVM infers another length for a negative step than it computes")
     return start + step * np.arange(tensor(call).shape[0])
 
 

@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tvm import relax
+from tvm.ir import Var
 
 from ..compat import Constant
 from .bindings import with_value
 from .constants import keeps_constant
 from .operators import may_mutate
-from .tensor import Tensor, op_name, permutation, tensor_types
+from .tensor import Tensor, estimate_elements, op_name, permutation, tensor_types
 
 
 @dataclass(eq=False)
@@ -65,6 +66,10 @@ class Step:
     kept_for: relax.Expr | None = None
 
 
+def _is_crop(step: Step) -> bool:
+    return op_name(step.binding.value) == "relax.dynamic_strided_slice"
+
+
 def refs(tree: Tree) -> Iterator[Ref]:
     if isinstance(tree, Ref):
         yield tree
@@ -103,6 +108,7 @@ class Graph:
         see_through_permutes: bool = False,
     ) -> None:
         self.body, self.steps = body, list[Step]()
+        self._crop_extents: dict[Var, int] = {}
         self.permutes: list[tuple[Ref, Ref]] = []  # operand and result of each one seen through
         self._weights, self._read_node = weights, read_node
         self._trees: dict[relax.Expr, Tree] = {}
@@ -192,15 +198,30 @@ class Graph:
         if step.results:
             step.tree = list(map(Ref, step.results)) if is_tuple else Ref(step.results[0])
 
-    @staticmethod
-    def _elements(step: Step, tensor: Tensor) -> int:
+    def _elements(self, step: Step, tensor: Tensor) -> int:
         """A result of unknown size is taken to be as large as its operand, and a crop smaller."""
         is_cast = isinstance(step.binding, relax.MatchCast)
         if tensor.is_static or not step.operands or (tensor.has_shape and not is_cast):
-            return tensor.elements
+            return estimate_elements(tensor.shape, self._crop_extents)
+        source = step.operands[0].value.producer
+        if is_cast and source is not None and _is_crop(source) and source.operands:
+            self._note_crop(tensor, source.operands[0].value.tensor)
         largest = max(ref.value.elements for ref in step.operands)
-        is_crop = op_name(step.binding.value) == "relax.dynamic_strided_slice"
-        return (largest + 1) // 2 if is_crop else largest
+        return (largest + 1) // 2 if _is_crop(step) else largest
+
+    def _note_crop(self, crop: Tensor, whole: Tensor) -> None:
+        """The symbols that name a crop's extents stand for about those that it was cut from."""
+        pairs = [
+            (e, n) for e, n in zip(crop.shape, whole.shape, strict=False) if isinstance(e, Var)
+        ]
+        sizes = {
+            e: estimate_elements([n], self._crop_extents)
+            for e, n in pairs
+            if not (isinstance(n, Var) and e.same_as(n))
+        }
+        if sizes:
+            sizes[max(sizes, key=sizes.__getitem__)] = (max(sizes.values()) + 1) // 2
+        self._crop_extents = sizes | self._crop_extents
 
     def _make_opaque(self, step: Step, mutates: bool) -> None:
         var, value = step.binding.var, step.binding.value

@@ -113,13 +113,13 @@ def substitute(expr: Any, values: dict[tvm.ir.Var, Any]) -> Any:
     return tvm_ffi.structural_map(expr, (tvm.ir.Var, lambda var: new.get(var, var)))
 
 
-def estimate_elements(shape: Iterable[Extent]) -> int:
-    return math.prod(map(_estimate, shape))
+def estimate_elements(shape: Iterable[Extent], known: dict[tvm.ir.Var, int] | None = None) -> int:
+    return math.prod(_estimate(extent, known or {}) for extent in shape)
 
 
-def _estimate(extent: Extent) -> int:
+def _estimate(extent: Extent, known: dict[tvm.ir.Var, int]) -> int:
     if extent is not None and not isinstance(extent, int):
-        nominal = dict.fromkeys(tirx.analysis.undefined_vars(extent), NOMINAL_EXTENT)
+        nominal = {s: known.get(s, NOMINAL_EXTENT) for s in tirx.analysis.undefined_vars(extent)}
         extent = plain(Analyzer().simplify(substitute(extent, nominal)))
         return max(extent, 1) if isinstance(extent, int) else NOMINAL_EXTENT
     return NOMINAL_EXTENT if extent is None else extent

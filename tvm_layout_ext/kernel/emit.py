@@ -140,7 +140,8 @@ def vectors(count: int, lanes: int, body: Body) -> tirx.Stmt:
 
 
 def array(size: Extent, dtype: object) -> Var:
-    return tirx.decl_buffer([int64(size)], dtype, "local", layout=None)
+    """Never empty, which TVM's pool cannot give."""
+    return tirx.decl_buffer([tirx.max(int64(size), int64(1))], dtype, "local", layout=None)
 
 
 def allocate(buffer: Var, volatile: bool = False) -> tirx.Stmt:

@@ -85,6 +85,8 @@ class Lanes:
         return self._cells[-1]
 
     def _kept(self, value: Expr, out: list[tirx.Stmt]) -> Expr:
+        if value.ty == "bool":  # TVM's StorageRewrite gives a vector of them the wrong type
+            return tirx.NE(self._kept(tirx.Cast("int32", value), out), tirx.const(0, "int32"))
         out.append(tirx.BufferStore(cell := self._new_cell(value.ty), value, [self.lane]))
         return cell[self.lane]
 
