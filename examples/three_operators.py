@@ -1,10 +1,12 @@
 """Converts an ONNX network with Tile, GatherElements and Slice, with and without the plugin."""
 
+import tempfile
+from pathlib import Path
+
 import numpy as np
 import onnx
 import tvm
 from tvm import relax
-from tvm.relax.frontend.onnx import from_onnx
 
 import tvm_layout_ext as tle
 
@@ -33,7 +35,9 @@ def network() -> onnx.ModelProto:
 
 
 def main() -> None:
-    mod = from_onnx(network())
+    with tempfile.TemporaryDirectory() as folder:
+        onnx.save(network(), path := Path(folder, "model.onnx"))
+        mod = tle.load(path)
     image = np.random.default_rng(1).standard_normal((1, 3, 16, 16))
     inputs = [image, np.array([1, 2]), np.array([12, 9])]
 

@@ -367,3 +367,11 @@ def test_no_costs_outweigh_a_requirement():
 @given(st.integers(0, 2**32))
 def test_random_models(seed):
     random_models.check(seed)
+
+
+def test_a_temporary_of_no_rows():
+    def body(g):
+        x = g.given(np.zeros((0, 17), "int64"), [tirx.Var("n", "int64"), 17])
+        return op.where(op.less(x, x), x, const(7, "int64")) * const(0, "int64")
+
+    assert compiled(body)[0].shape == (0, 17)

@@ -95,4 +95,7 @@ def flatten(body: tirx.Stmt, temporaries: Sequence[Var]) -> tirx.Stmt:
         )
 
     body = tvm_ffi.structural_map(body, [(Load, load), (tirx.BufferStore, store)]) if flat else body
-    return emit.sequence([*map(emit.allocate, flat.values()), body])
+    # TVM also shrinks one to what its loops reach, and that size is negative if they are empty.
+    free = [new for new in flat.values() if not isinstance(new.shape[0], tirx.IntImm)]
+    touches = [emit.store(new, [0], tirx.const(0, new.dtype)) for new in free]
+    return emit.sequence([*map(emit.allocate, flat.values()), *touches, body])
