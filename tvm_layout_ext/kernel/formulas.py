@@ -120,7 +120,9 @@ def _wrapping(expr: Expr) -> Expr:
     wide = f"{sign}int{2 * int(str(expr.ty)[-2:])}"
     a, b = (Var("v", expr.ty) for _ in range(2))
     whole = type(expr)(tirx.Cast(wide, a), tirx.Cast(wide, b))
-    return tirx.Let(a, expr.a, tirx.Let(b, expr.b, let(whole, lambda x: x.astype(expr.ty))))
+    # Named too, since TVM's analyses fail on a condition that mentions 128 bits.
+    wrapped = let(let(whole, lambda x: x.astype(expr.ty)), lambda x: x)
+    return tirx.Let(a, expr.a, tirx.Let(b, expr.b, wrapped))
 
 
 def _on_booleans(expr: Expr) -> Expr:
