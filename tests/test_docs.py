@@ -66,6 +66,12 @@ def test_the_operator_table_is_current():
     assert python("-c", code, folder=ROOT / "docs") == table, "run python docs/make_operators.py"
 
 
+def test_the_list_of_onnx_converters_is_current():
+    code = "import make_supported; print(make_supported.onnx_converters(), end='')"
+    listed = python("-c", code, folder=ROOT / "docs")
+    assert listed in read(ROOT / "docs" / "supported.md"), "run python docs/make_supported.py"
+
+
 def test_links_lead_somewhere_and_the_readme_lists_every_page():
     for page in README, *PAGES:
         prose = re.sub(r"```.*?```", "", read(page), flags=re.DOTALL)

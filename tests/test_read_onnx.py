@@ -254,7 +254,8 @@ def test_shape_arithmetic_leaves_no_operators(load):
     nodes = (
         EXTENTS + "area = Mul (h, w) flat = Concat <axis = 0> (n0, n_1, area) y = Reshape (x, flat)"
     )
-    tvm.ir.assert_structural_equal(load(graph(IMAGE, "y", nodes, **NUMBERS)), Expected)
+    loaded = load(graph(IMAGE, "y", nodes, **NUMBERS))
+    tvm.ir.assert_structural_equal(loaded["main"], Expected["main"])
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,9 @@ from tvm import relax, tirx
 from tvm.relax.backend.cpu_generic import pipeline as generic
 from tvm.target import Target
 
-from ..ir.bindings import functions
+from ..ir.bindings import all_bindings, functions
 from ..ir.memory import misleads_planner
+from ..ir.tensor import op_name, tensors
 from ..kernel.stages import Stage, read_kernel
 from . import storage
 from .machine import Machine
@@ -42,13 +43,20 @@ def _isolate_odd_kernels(func: tirx.PrimFunc, *_: object) -> tirx.PrimFunc:
     return func if is_usual else func.with_attr("op_pattern", _OPAQUE)
 
 
+def _keeps_shapes(mod: tvm.IRModule) -> bool:
+    """TVM 0.26 drops a fused result's shape if its symbols occur only inside expressions."""
+    values = (binding.value for _, func in functions(mod) for binding in all_bindings(func))
+    return all(t.has_shape for t in tensors(v for v in values if op_name(v) == "relax.call_tir"))
+
+
 def fuse(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     # Only dataflow blocks are fused.
     mod = _run(mod, target, _passes.ConvertToDataflow(1), _passes.DeadCodeElimination())
     fusing = _passes.AnnotateTIROpPattern(), _passes.FuseOps(), _passes.FuseTIR()
     # TVM cannot fuse some valid modules, such as those that take nested tuples apart.
     with contextlib.suppress(tvm.error.InternalError):
-        mod = _run(mod, target, _isolate_odd_kernels, *fusing)
+        fused = _run(mod, target, _isolate_odd_kernels, *fusing)
+        mod = fused if _keeps_shapes(fused) else mod
     return _run(_reshapes_as_views(mod), target, _passes.DeadCodeElimination())
 
 

@@ -40,4 +40,5 @@ def _round_scope(body: relax.SeqExpr) -> relax.SeqExpr:
 def round_sizes(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
     """TVM's pool reuses a block only for its own size, and never frees one."""
     free = [(name, func) for name, func in functions(mod) if has_free_sizes(func)]
-    return updated(mod, {name: map_scopes(func, _round_scope) for name, func in free})
+    rounded = updated(mod, {name: map_scopes(func, _round_scope) for name, func in free})
+    return relax.transform.Normalize()(rounded) if free else mod

@@ -132,6 +132,15 @@ class TileProduct:
 
         def weight(v: Expr) -> tirx.Stmt:
             at = self.right.offset + (step * len(totals) + v) * width
+            if kernel.right == "bfloat16":  # TVM 0.26 widens it only before vectorizing
+                return emit.vector(
+                    width,
+                    lambda i: write(
+                        weights,
+                        v * width + i,
+                        read(self.right.buffer, at + i).astype(weights.dtype),
+                    ),
+                )
             value = read(self.right.buffer, at, width).astype(_vector(str(weights.dtype), width))
             return write(weights, v * width, value, width)
 

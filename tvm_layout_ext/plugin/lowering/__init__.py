@@ -1,6 +1,6 @@
 """Repairs to TVM's type inference and lowering.
 
-Each takes TVM's own function first, and leaves to it the calls that it gets right.
+Each takes TVM's own function first, and most leave to it the calls that it gets right.
 """
 
 from collections.abc import Callable
