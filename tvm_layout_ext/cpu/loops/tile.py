@@ -159,7 +159,7 @@ class TileProduct:
                 )
                 for v, total in enumerate(totals)
             ]
-            return emit.sequence([write(factor, 0, self._broadcast(at), width), *updates])
+            return emit.sequence([self._spread(factor, at), *updates])
 
         return emit.sequence(
             [
@@ -168,6 +168,15 @@ class TileProduct:
                 emit.unrolled(self.tile.rows, row),
             ]
         )
+
+    def _spread(self, factor: Var, at: Expr) -> tirx.Stmt:
+        width = self.kernel.lanes * self.kernel.depth
+        if self.left.buffer.dtype != "bfloat16":
+            return write(factor, 0, self._broadcast(at), width)
+        # As for the weight, it is widened in a statement without vectors.
+        widened = write(factor, 0, read(self.left.buffer, at).astype(self.kernel.left))
+        spread = write(factor, 0, tirx.Broadcast(read(factor, 0), width), width)
+        return emit.sequence([widened, spread])
 
     def _broadcast(self, at: Expr) -> Expr:
         kernel = self.kernel
