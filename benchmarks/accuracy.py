@@ -9,9 +9,9 @@ import torch
 from matplotlib import cbook
 from PIL import Image
 from tvm.relax.frontend.torch import from_exported_program
-from tvm_layout_ext.running import Runner
 
 import tvm_layout_ext as tle
+from tvm_layout_ext.ir.runner import Runner
 
 
 def main() -> None:

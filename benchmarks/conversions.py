@@ -11,12 +11,12 @@ import models
 import onnx
 import tvm
 from tvm import relax
-from tvm_layout_ext.running import Runner
 
 import tvm_layout_ext as tle
 from tvm_layout_ext import pipeline
 from tvm_layout_ext.ir.bindings import all_bindings
 from tvm_layout_ext.ir.operators import CONVOLUTIONS
+from tvm_layout_ext.ir.runner import Runner
 from tvm_layout_ext.ir.tensor import op_name
 from tvm_layout_ext.layout.requests import read_requests
 from tvm_layout_ext.report.counting import count, count_for_tvm, prepare_as_tvm_would
