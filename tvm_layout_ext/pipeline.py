@@ -12,6 +12,7 @@ from tvm.target import Target
 from .cpu import guards
 from .cpu import passes as cpu
 from .cpu.machine import host_target
+from .cpu.quantized import sum_in_integers
 from .ir.interface import Interface
 from .ir.memory import guard_memory
 from .ir.runner import entry_names, require_module
@@ -21,7 +22,7 @@ from .layout.requests import Requests, read_requests
 from .precision.autocast import auto_cast, read_settings
 from .precision.nodes import Settings
 from .precision.plan import CastPlan
-from .simplify import simplify, tidy, widen
+from .simplify import copy_before_dequantizing, narrow_weights, simplify, tidy, widen
 
 PIPELINE_NAME = "layout_ext"
 TargetLike: TypeAlias = Target | str | dict[str, Any] | None
@@ -62,11 +63,13 @@ def _on_cpu(name: str, run: Callable[[tvm.IRModule, Target], tvm.IRModule]) -> S
 
 
 def _plan_layout(mod: tvm.IRModule, job: Job) -> tvm.IRModule:
-    return tidy(plan_layout(mod, job.requests, job.on_plan))
+    return tidy(copy_before_dequantizing(plan_layout(mod, job.requests, job.on_plan)))
 
 
 def _plan_precision(mod: tvm.IRModule, job: Job) -> tvm.IRModule:
     assert job.narrowing is not None
+    if job.is_for_cpu:
+        return narrow_weights(mod, job.narrowing.dtype)
     return tidy(auto_cast(mod, job.narrowing, on_plan=job.on_plan))
 
 
@@ -89,6 +92,7 @@ STAGES = [
         lambda mod, _: relax.transform.LambdaLift()(mod),
         lambda job: job.target,
     ),
+    _on_cpu("summing in integers", sum_in_integers),
     _on_cpu("widening 16-bit arithmetic", lambda mod, _: widen(mod)),
     _on_cpu("adding run-time checks", lambda mod, _: guards.add_guards(mod)),
     _on_cpu("lowering operators", cpu.legalize),

@@ -9,7 +9,7 @@ from .ir.runner import Inputs
 from .layout.plan_layout import plan_layout
 from .layout.requests import Requests, read_requests
 from .precision.autocast import Keep, auto_cast, read_settings
-from .simplify import raise_ops, simplify_slices
+from .simplify import copy_before_dequantizing, raise_ops, simplify_slices
 
 __all__ = ["AutoCast", "PlanLayout", "RaiseOps", "SimplifySlices"]
 
@@ -38,7 +38,11 @@ def PlanLayout(desired_layouts: str | Requests) -> tvm.transform.Pass:
     `desired_layouts` is ConvertLayout's dict, "channels_last", or a layout such as "NCHW16c".
     """
     requests = read_requests(desired_layouts)
-    return _as_pass("PlanLayout", lambda mod: plan_layout(raise_ops(mod), requests))
+
+    def plan(mod: tvm.IRModule) -> tvm.IRModule:
+        return copy_before_dequantizing(plan_layout(raise_ops(mod), requests))
+
+    return _as_pass("PlanLayout", plan)
 
 
 def AutoCast(

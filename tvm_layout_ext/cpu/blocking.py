@@ -37,6 +37,7 @@ def block(
     strips: Extent,
     runs: Extent,
     run: Extent,
+    widens: bool = False,
 ) -> Blocking:
     """Each sum has `runs` runs of `run` steps. There are `strips` tiles side by side."""
     step_bytes = tile.columns * kernel.depth * tvm.DataType(kernel.right).itemsize
@@ -58,6 +59,7 @@ def block(
     tiles = (
         max(cached, _TILES_TO_HIDE_MEMORY) if streams else math.ceil(_LEAST_STEPS / max(steps, 1))
     )
+    tiles = max(tiles, _TILES_TO_HIDE_MEMORY) if widens else tiles
     if isinstance(rows, int):  # even shares, and enough of them
         count = max(math.ceil(rows / tile.rows), 1)
         parts = max(

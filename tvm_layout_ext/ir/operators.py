@@ -15,6 +15,7 @@ CONVOLUTIONS = {
     for rank, axes in SPATIAL.items()
     for suffix in ("", "_transpose")
 }
+PRODUCTS = [*CONVOLUTIONS, "relax.matmul"]
 POOLS = {
     f"relax.nn.{kind}_pool{rank}d": axes
     for rank, axes in SPATIAL.items()

@@ -11,6 +11,7 @@ from ..ir.bindings import all_bindings, functions, map_scopes, updated
 from ..ir.constants import Constants, from_numpy
 from ..ir.graph import Ref, Step, Value, weights_of
 from ..ir.operators import check_op_name
+from ..ir.quantized import quantized_region
 from ..ir.rewriter import Rewriter
 from ..ir.runner import Inputs
 from ..ir.tensor import op_name
@@ -116,6 +117,7 @@ def auto_cast(
         settings,
         narrow_inputs=narrow_inputs,
         out_of_range=ranges.out_of_range(source, samples, settings.dtype) if len(samples) else (),
+        quantized={var for _, func in functions(mod) for var in quantized_region(func)},
         constants=Constants(),
     )
 

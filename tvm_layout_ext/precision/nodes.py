@@ -31,6 +31,8 @@ class Settings:
     narrow_inputs: Collection[relax.Var] = ()
     # Variables whose values on the samples do not fit.
     out_of_range: Collection[relax.Var] = ()
+    # Variables that stay as they are, since a cast would change what a quantize makes of them.
+    quantized: Collection[relax.Var] = ()
     constants: Constants = field(default_factory=Constants)
 
 
@@ -127,6 +129,8 @@ def read_node(
         return Node(Role.WIDE, "it does not compute float32 from float32")
     if all(ref.value.is_free for ref in step.operands):
         return Node(Role.WIDE, "it reads only constants")
+    if step.binding.var in settings.quantized:
+        return Node(Role.WIDE, "it lies in a quantized region")
     if settings.keeps(call):
         return Node(Role.WIDE, "`keep` names it")
     if dtype == "bfloat16" and name in NO_BFLOAT16:

@@ -94,6 +94,8 @@ REASONS = {(n, group.policy): f"it {group.reason}" for group in GROUPS for n in 
 
 # A cast before one of these gives the same values as a cast after it.
 COMMUTES_WITH_CASTS = {*MOVING.operators, *SELECTING.operators}
+# Those of them that may bring in a value of their own.
+FILLING = qualified("clip tril triu nn.dropout nn.pad nn.relu")
 
 # These run in float16, but TVM cannot lower them in bfloat16.
 NO_BFLOAT16 = {"relax.nn.layer_norm"}

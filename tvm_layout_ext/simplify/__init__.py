@@ -1,11 +1,27 @@
 """Graph rewrites that come before and between the conversions, and the sets they run in."""
 
+from collections.abc import Sequence
+
 import tvm
 from tvm import relax
 
-from ..ir.bindings import functions
+from ..ir.bindings import all_bindings, functions
+from ..ir.quantized import BYTES
+from ..ir.tensor import tensors
 from .driver import rewrite
-from .rules import attention, compounds, folding, norms, raising, shapes, slices, widening
+from .rule import Rule
+from .rules import (
+    attention,
+    compounds,
+    folding,
+    narrowing,
+    norms,
+    quantized,
+    raising,
+    shapes,
+    slices,
+    widening,
+)
 
 
 def raise_ops(mod: tvm.IRModule) -> tvm.IRModule:
@@ -41,8 +57,24 @@ def simplify(mod: tvm.IRModule) -> tvm.IRModule:
     # Dead code would count as a reader.
     mod = relax.transform.DeadCodeElimination()(relax.transform.CanonicalizeBindings()(mod))
     rules = [folding.fold, *raising.rules(mod), *slices.RULES, *shapes.RULES, *norms.RULES]
-    rules += [*compounds.RULES, *attention.RULES]
+    rules += [*compounds.RULES, *attention.RULES, *quantized.RULES]
     return tidy(rewrite(mod, rules))
+
+
+def rewrite_quantized(mod: tvm.IRModule, rules: Sequence[Rule]) -> tvm.IRModule:
+    """A module that has no 8-bit tensor is not even swept."""
+    values = (binding.value for _, func in functions(mod) for binding in all_bindings(func))
+    operands = (arg for value in values if isinstance(value, relax.Call) for arg in value.args)
+    is_quantized = any(t.dtype in BYTES for t in tensors(operands))
+    return rewrite(mod, rules) if is_quantized else mod
+
+
+def copy_before_dequantizing(mod: tvm.IRModule) -> tvm.IRModule:
+    return rewrite_quantized(mod, quantized.COPY_RULES)
+
+
+def narrow_weights(mod: tvm.IRModule, dtype: str) -> tvm.IRModule:
+    return rewrite(mod, narrowing.rules(dtype))
 
 
 def widen(mod: tvm.IRModule) -> tvm.IRModule:

@@ -6,7 +6,7 @@ then applies the epilogue to their sums.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tvm import tirx
@@ -21,6 +21,7 @@ from ...kernel.stages import variables
 from ..blocking import block
 from ..descriptions import Product
 from ..machine import Machine
+from ..microkernels import choose
 from .tile import Ahead, Place, Rows, TileProduct
 
 
@@ -120,9 +121,13 @@ class ProductLoops:
             math.prod(n for n, _ in self.terms.outer),
             self.terms.run // self.kernel.depth,
         )
-        self.blocking = block(
-            machine, self.kernel, self.tile, self.count, self.strips, self.runs, self.run
-        )
+        # A task's first tile widens a narrow weight, and the others take it from there.
+        left, total = self.kernel.left, self.kernel.total
+        is_narrow = self.kernel.depth == 1 and self.kernel.right != left
+        is_shared = not isinstance(self.count, int) or self.count > 2 * self.tile.rows
+        self.wide = choose(machine, left, left, total) if is_narrow and is_shared else None
+        sizes = self.count, self.strips, self.runs, self.run
+        self.blocking = block(machine, self.wide or self.kernel, self.tile, *sizes, bool(self.wide))
         self.strip_size = self.runs * self.terms.run * self.tile.columns
 
     def statement(self) -> tirx.Stmt:
@@ -165,6 +170,8 @@ class ProductLoops:
                 emit.allocate(right.buffer),
                 self._pack(at, start, (group + 1) * self.columns, right.buffer),
             ]
+        widened = emit.array(panel_size, self.kernel.left)
+        packing += [emit.allocate(widened)] if self.wide else []
         origin = at | dict.fromkeys(self.reduced, 0) | {self.column: group * self.columns}
         corner = substitute(self.left, origin)
 
@@ -215,8 +222,14 @@ class ProductLoops:
                 )
 
             ending = emit.loop(tirx.min(int64(height), self.count - (first + t) * height), finish)
+            if self.wide is None:
+                adding = product.statement()
+            else:
+                later = replace(product, kernel=self.wide, right=Place(widened))
+                leading = replace(product, widened=widened)
+                adding = tirx.IfThenElse(t < 1, leading.statement(), later.statement())
             return emit.sequence(
-                [product.statement(), emit.when([p >= panels - 1] if panels > 1 else [], ending)]
+                [adding, emit.when([p >= panels - 1] if panels > 1 else [], ending)]
             )
 
         return emit.sequence(

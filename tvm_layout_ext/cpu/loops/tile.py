@@ -41,7 +41,20 @@ class Ahead(NamedTuple):
 
 
 def _vector(dtype: str, lanes: int) -> str:
-    return f"{dtype}x{lanes}"
+    return f"{dtype}x{lanes}" if lanes > 1 else dtype
+
+
+def _load(to: Place, source: Place, count: int) -> tirx.Stmt:
+    """Copies a vector, and widens it if `to` is wider."""
+    dtype = str(to.buffer.dtype)
+    if source.buffer.dtype == "bfloat16":  # TVM 0.26 widens it only before vectorizing
+        return emit.vector(
+            count,
+            lambda i: write(
+                to.buffer, to.offset + i, read(source.buffer, source.offset + i).astype(dtype)
+            ),
+        )
+    return write(*to, read(*source, count).astype(_vector(dtype, count)), count)
 
 
 @dataclass(frozen=True)
@@ -57,6 +70,7 @@ class TileProduct:
     run: Extent  # in steps
     resumes: Expr | None = None  # whether `sums` holds earlier terms
     ahead: Ahead | None = None
+    widened: Var | None = None  # where it leaves a narrow weight, as it has widened it
 
     def statement(self) -> tirx.Stmt:
         (rows, columns), lanes = self.tile, self.kernel.lanes
@@ -131,18 +145,15 @@ class TileProduct:
         )
 
         def weight(v: Expr) -> tirx.Stmt:
-            at = self.right.offset + (step * len(totals) + v) * width
-            if kernel.right == "bfloat16":  # TVM 0.26 widens it only before vectorizing
-                return emit.vector(
-                    width,
-                    lambda i: write(
-                        weights,
-                        v * width + i,
-                        read(self.right.buffer, at + i).astype(weights.dtype),
-                    ),
-                )
-            value = read(self.right.buffer, at, width).astype(_vector(str(weights.dtype), width))
-            return write(weights, v * width, value, width)
+            at, own = (step * len(totals) + v) * width, v * width
+            loading = _load(
+                Place(weights, own), Place(self.right.buffer, self.right.offset + at), width
+            )
+            if self.widened is None:
+                return loading
+            return emit.sequence(
+                [loading, write(self.widened, at, read(weights, own, width), width)]
+            )
 
         def row(r: Expr) -> tirx.Stmt:
             at = read(starts, r) + first + k * self.left.stride * kernel.depth
@@ -170,23 +181,18 @@ class TileProduct:
         )
 
     def _spread(self, factor: Var, at: Expr) -> tirx.Stmt:
-        width = self.kernel.lanes * self.kernel.depth
-        if self.left.buffer.dtype != "bfloat16":
-            return write(factor, 0, self._broadcast(at), width)
-        # As for the weight, it is widened in a statement without vectors.
-        widened = write(factor, 0, read(self.left.buffer, at).astype(self.kernel.left))
-        spread = write(factor, 0, tirx.Broadcast(read(factor, 0), width), width)
-        return emit.sequence([widened, spread])
-
-    def _broadcast(self, at: Expr) -> Expr:
-        kernel = self.kernel
-        terms = read(self.left.buffer, at, kernel.depth)
+        """One step's terms of a row, repeated for each lane."""
+        kernel, width = self.kernel, self.kernel.lanes * self.kernel.depth
+        terms = read(factor, 0, kernel.depth)
         if kernel.depth == 1:
-            return tirx.Broadcast(terms.astype(kernel.left), kernel.lanes)
-        word = tirx.reinterpret(f"int{kernel.depth * tvm.DataType(kernel.left).bits}", terms)
-        return tirx.reinterpret(
-            _vector(kernel.left, kernel.lanes * kernel.depth), tirx.Broadcast(word, kernel.lanes)
-        )
+            spread = tirx.Broadcast(terms, width)
+        else:
+            word = tirx.reinterpret(f"int{kernel.depth * tvm.DataType(kernel.left).bits}", terms)
+            spread = tirx.reinterpret(
+                _vector(kernel.left, width), tirx.Broadcast(word, kernel.lanes)
+            )
+        loading = _load(Place(factor), Place(self.left.buffer, at), kernel.depth)
+        return emit.sequence([loading, write(factor, 0, spread, width)])
 
     def _prefetches(self, step: Expr, many: int) -> Iterator[tirx.Stmt]:
         """For so many steps."""
@@ -198,6 +204,7 @@ class TileProduct:
                 yield _prefetch(self.right, step * per_step + _LINES_AHEAD * line + at, level=1)
         if self.ahead is not None:
             panel, share, shares, usual = self.ahead
+            line = _CACHE_LINE // tvm.DataType(str(panel.buffer.dtype)).itemsize
             lines = -(-many * per_step // (usual * line))
             pace = tirx.min(int64(lines * line // many), (per_step + shares - 1) // shares)
             for index in range(lines):

@@ -6,9 +6,10 @@ from .record import Microkernel
 
 # bytes of a vector: the instruction sets that have it
 _WIDTHS = {64: {"avx512f"}, 32: {"avx"}, 16: set[str]()}
-# (data, weight): a 16-bit weight stays narrow in memory, and is widened as it is loaded
+# (data, weight): a narrower weight stays narrow in memory, and is widened as it is loaded
 _TYPES = [
-    *(("float32", weight) for weight in ("float32", "float16", "bfloat16")),
+    *(("float32", weight) for weight in ("float32", "float16", "bfloat16", "int8")),
+    ("int32", "int16"),
     *((dtype, dtype) for dtype in ("float64", "int32", "int64")),
 ]
 
@@ -19,7 +20,7 @@ def _multiply_add(sums: Expr, left: Expr, right: Expr) -> Expr:
 
 MICROKERNELS = [
     Microkernel(
-        f"{right}x{size * 8 // int(left[-2:])}",
+        f"{left}x{size * 8 // int(left[-2:])} by {right}",
         left=left,
         right=right,
         total=left,

@@ -86,7 +86,7 @@ def lower_convolution(machine: Machine, bb: relax.BlockBuilder, call: relax.Call
         raise Decline("its columns share no data")
     product = _describe(machine, call, "convolution", columns, extents["I"], attrs.groups)
     if size := winograd.best_size(machine, call, weight, product):
-        return winograd.lower(machine, bb, call, weight, product.kernel, size)
+        return winograd.lower(machine, bb, call, weight, size)
     by_group = np.moveaxis(weight.reshape(-1, attrs.groups, columns), 1, 0)
 
     def convolution(data: te.Tensor, packed: te.Tensor) -> te.Tensor:

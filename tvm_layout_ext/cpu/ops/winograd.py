@@ -13,7 +13,7 @@ from ...kernel import emit
 from ..descriptions import Product
 from ..loops.winograd import transform_data, transforms
 from ..machine import Machine
-from ..microkernels import Microkernel
+from ..microkernels import choose
 
 # The costs are in cycles of a core that does two multiply-adds of vectors in each.
 _WEIGHT_BYTES_PER_CYCLE = 4  # from memory
@@ -33,11 +33,8 @@ def best_size(machine: Machine, call: relax.Call, weight: np.ndarray, direct: Pr
     is_plain = weight.shape[:-2] == (3, 3) and {*attrs.strides, *attrs.dilation, attrs.groups} == {
         1
     }
-    if (
-        not is_plain
-        or inputs % kernel.lanes
-        or {tensor(x).dtype for x in (*call.args, call)} != {"float32"}
-    ):
+    is_float = tensor(call).dtype == "float32" and "float" in weight.dtype.name
+    if not is_plain or not is_float or inputs % kernel.lanes:
         return 0
     if not np.isfinite(weight).all():
         return 0
@@ -67,9 +64,11 @@ def lower(
     bb: relax.BlockBuilder,
     call: relax.Call,
     weight: np.ndarray,
-    kernel: Microkernel,
     size: int,
 ) -> relax.Expr:
+    """The transformed weight is float32 always, since transforming back magnifies its rounding."""
+    kernel, weight = choose(machine, *["float32"] * 3), weight.astype("float32", copy=False)
+    assert kernel is not None
     (inputs, outputs), side, counts = weight.shape[-2:], size + 2, _patches(call, size)
     tile = kernel.tile(machine, math.prod(counts), outputs)
     product = Product("convolution", kernel.name, tile, winograd=size)
@@ -101,7 +100,9 @@ def lower(
 
         return te.compute(shape, element, "convolution", attrs=product.as_attrs())
 
-    patches = bb.emit_te(to_patches, call.args[0], shape_expr(counts))
+    data = call.args[0]
+    data = data if tensor(data).dtype == "float32" else bb.emit(relax.op.astype(data, "float32"))
+    patches = bb.emit_te(to_patches, data, shape_expr(counts))
     back = from_numpy(transforms(size).result.astype("float32"))
     return bb.call_te(
         convolution, patches, from_numpy(kernel.pack(points, tile)), back, call.ty.shape

@@ -3,7 +3,7 @@
 from tvm import relax
 
 from ...compat import replace_attrs
-from ...ir.operators import CONVOLUTIONS, attribute, qualified
+from ...ir.operators import PRODUCTS, attribute, qualified
 from ...ir.tensor import op_name, tensor, tensors
 from ..builder import Builder
 from ..rule import Op, require, rule, with_args
@@ -15,7 +15,6 @@ _EXACT = qualified("""
     gather_nd layout_transform permute_dims repeat reshape shape_of size split squeeze stack
     strided_slice take tile where
 """)
-_PRODUCTS = [*CONVOLUTIONS, "relax.matmul"]
 
 
 def _widened(x: relax.Expr) -> relax.Expr:
@@ -34,7 +33,7 @@ def _as_type(graph: Builder, x: relax.Expr, ty: relax.Type) -> relax.Expr:
     return x if x.ty.dtype == ty.dtype else relax.op.astype(x, ty.dtype)
 
 
-@rule(Op(" ".join(_PRODUCTS)))
+@rule(Op(" ".join(PRODUCTS)))
 def sum_in_float32(_: Builder, call: relax.Call) -> relax.Expr:
     require(tensor(call).dtype in _NARROW, "its sums are wide already")
     wide = relax.Call(call.op, call.args, replace_attrs(call.attrs, out_dtype="float32"))
@@ -45,7 +44,7 @@ def sum_in_float32(_: Builder, call: relax.Call) -> relax.Expr:
 def compute_in_float32(graph: Builder, call: relax.Call) -> relax.Expr:
     name = op_name(call)
     is_product = (
-        name in _PRODUCTS and graph.constants.is_constant(call.args[1]) and _shares_data(call)
+        name in PRODUCTS and graph.constants.is_constant(call.args[1]) and shares_data(call)
     )
     require(name not in _EXACT and not is_product, "it is exact as it is")
     require(
@@ -63,7 +62,7 @@ def compute_in_float32(graph: Builder, call: relax.Call) -> relax.Expr:
     return _as_type(graph, with_args(call, list(map(_widened, call.args))), call.ty)
 
 
-def _shares_data(call: relax.Call) -> bool:
+def shares_data(call: relax.Call) -> bool:
     """A microkernel widens its weight as it loads it, but there is none for a depthwise one."""
     if op_name(call) == "relax.matmul" or call.attrs.groups == 1:
         return True

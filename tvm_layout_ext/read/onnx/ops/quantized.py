@@ -1,10 +1,13 @@
 """Quantized operators. Those that sum do so in int32, on operands less their zero points."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from tvm.relax import Expr, op
 
+from ....errors import Decline
 from ....ir.extents import product
 from ....ir.tensor import equals
 from ...parts import moving, windows
@@ -20,8 +23,9 @@ from ...parts.values import (
     scalar,
     shape_of,
 )
-from ..node import Node, converts, element_type
-from .nn import convolution
+from ..node import MICROSOFT, Node, converts, element_type
+from .nn import average_pool, convolution
+from .reduce import softmax
 
 
 def _is_single(x: Expr) -> bool:
@@ -53,7 +57,7 @@ def _parameters(node: Node, x: Expr, scale: Expr, zero: Expr, axis: int) -> tupl
 
 
 @converts("QuantizeLinear")
-@converts("QuantizeLinear", "com.microsoft")
+@converts("QuantizeLinear", MICROSOFT)
 def quantize(
     node: Node,
     x: Expr,
@@ -86,7 +90,7 @@ def quantize(
 
 
 @converts("DequantizeLinear")
-@converts("DequantizeLinear", "com.microsoft")
+@converts("DequantizeLinear", MICROSOFT)
 def dequantize(
     node: Node,
     x: Expr,
@@ -201,3 +205,74 @@ def quantized_convolution(
     )
     factor = scalar(node.graph, x_scale, "float32") * _spread(node, weight_scale, total, 1)
     return _requantized(node, total, factor, scale, zero)
+
+
+# ONNX Runtime's own operators: a float one between a dequantize and a quantize.
+
+
+def _floats(node: Node, triples: Sequence[Any]) -> list[Expr]:
+    return [dequantize(node, *triples[i : i + 3]) for i in range(0, len(triples), 3)]
+
+
+@converts("QLinearAdd QLinearMul", MICROSOFT)
+def quantized_arithmetic(node: Node, *inputs: Expr) -> Expr:
+    a, b = _floats(node, inputs[:6])
+    return _like(node, a + b if node.operator.endswith("Add") else a * b, inputs[0], *inputs[6:])
+
+
+def _like(node: Node, y: Expr, x: Expr, scale: Expr, zero: Expr | None = None) -> Expr:
+    """Quantized to the type of `x`."""
+    return quantize(node, emit(node.graph, y), scale, like(x, 0) if zero is None else zero)
+
+
+@converts("QLinearSigmoid", MICROSOFT)
+def quantized_sigmoid(node: Node, *inputs: Expr) -> Expr:
+    return _like(node, op.sigmoid(dequantize(node, *inputs[:3])), inputs[0], *inputs[3:])
+
+
+@converts("QLinearLeakyRelu", MICROSOFT)
+def quantized_leaky_relu(node: Node, *inputs: Expr, alpha: float = 0.01) -> Expr:
+    y = op.nn.leakyrelu(dequantize(node, *inputs[:3]), alpha)
+    return _like(node, y, inputs[0], *inputs[3:])
+
+
+@converts("QLinearSoftmax", MICROSOFT)
+def quantized_softmax(node: Node, *inputs: Expr, axis: int = -1, opset: int) -> Expr:
+    as_float = replace(node, operator="Softmax", opset=opset)
+    y = softmax(as_float, dequantize(node, *inputs[:3]), axis=axis)
+    return _like(node, y, inputs[0], *inputs[3:])
+
+
+@converts("QLinearAveragePool QLinearGlobalAveragePool", MICROSOFT)
+def quantized_average(node: Node, *inputs: Expr, channels_last: int = 0, **rest: Any) -> Expr:
+    if channels_last:
+        raise Decline("its attribute channels_last=1 is not supported")
+    x = dequantize(node, *inputs[:3])
+    is_global = "Global" in node.operator
+    y = op.mean(x, list(range(2, x.ty.ndim)), True) if is_global else average_pool(node, x, **rest)
+    return _like(node, y, inputs[0], *inputs[3:])
+
+
+@converts("QLinearConcat", MICROSOFT)
+def quantized_concat(node: Node, scale: Expr, zero: Expr, *parts: Expr, axis: int) -> Expr:
+    return _like(node, op.concat(_floats(node, parts), axis), parts[0], scale, zero)
+
+
+@converts("QLinearWhere", MICROSOFT)
+def quantized_where(node: Node, condition: Expr, *inputs: Expr) -> Expr:
+    return _like(node, op.where(condition, *_floats(node, inputs[:6])), inputs[0], *inputs[6:])
+
+
+@converts("QGemm", MICROSOFT)
+def quantized_gemm(
+    node: Node, *inputs: Any, alpha: float = 1.0, transA: int = 0, transB: int = 0
+) -> Expr:
+    a, a_scale, a_zero, b, b_scale, b_zero, bias, scale, zero = [*inputs, None, None, None][:9]
+    a, b = (
+        emit(node.graph, op.permute_dims(x)) if flips else x
+        for x, flips in ((a, transA), (b, transB))
+    )
+    total = integer_matmul(node, a, b, a_zero, b_zero)
+    factor = scalar(node.graph, a_scale, "float32") * b_scale * constant(alpha, "float32")
+    y = cast(node.graph, total if bias is None else total + bias, "float32") * factor
+    return y if scale is None else _like(node, y, a, scale, zero)

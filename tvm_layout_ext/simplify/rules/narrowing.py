@@ -1,0 +1,45 @@
+"""16 bits on a CPU, which computes in float32 anyway: weights are narrow, and nothing is cast."""
+
+from tvm import relax
+
+from ...compat import Constant, replace_attrs
+from ...ir.constants import from_numpy, to_numpy
+from ...ir.operators import PRODUCTS
+from ...ir.tensor import tensor
+from ...precision import ranges
+from ..builder import Builder
+from ..rule import Op, Rule, require, rule, with_args
+from .widening import shares_data
+
+# A table of shorter rows may hold numbers that must stay exact, and takes little memory.
+_LEAST_EMBEDDING = 32
+
+
+def rules(dtype: str) -> list[Rule]:
+    def narrowed(graph: Builder, weight: relax.Expr) -> relax.Expr:
+        require(isinstance(weight, Constant) and tensor(weight).dtype == "float32", "no weight")
+
+        def make() -> relax.Expr:
+            values = to_numpy(weight)
+            largest = ranges.largest_magnitude(values)
+            is_lost = ranges.overflows(largest, dtype) or ranges.vanishes(largest, dtype)
+            require(not is_lost, f"it leaves the range of {dtype}")
+            return from_numpy(values.astype(dtype))
+
+        return graph.once(("narrowed", weight), make)
+
+    @rule(Op(" ".join(PRODUCTS), "data", "weight"))
+    def narrow_weight(
+        graph: Builder, call: relax.Call, data: relax.Expr, weight: relax.Expr
+    ) -> relax.Expr:
+        require(tensor(call).dtype == "float32" and shares_data(call), "its weight is small")
+        attrs = replace_attrs(call.attrs, out_dtype="float32")
+        return relax.Call(call.op, [data, narrowed(graph, weight)], attrs)
+
+    @rule(Op("take", "table"))
+    def narrow_embedding(graph: Builder, call: relax.Call, table: relax.Expr) -> relax.Expr:
+        is_rows = table.ty.ndim == 2 and tensor(table).is_static and call.attrs.axis in (0, -2)
+        require(is_rows and tensor(table).shape[1] >= _LEAST_EMBEDDING, "it is no embedding")
+        return relax.op.astype(with_args(call, [narrowed(graph, table), call.args[1]]), "float32")
+
+    return [narrow_weight, narrow_embedding]
