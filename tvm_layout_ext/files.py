@@ -1,10 +1,11 @@
 """Writes results so that no file is lost, and a failure leaves the old one whole."""
 
+import contextlib
 import os
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import tvm
@@ -43,14 +44,22 @@ def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
         earlier.append(output)
 
 
+@contextlib.contextmanager
+def _draft_folder(parent: Path | None) -> Iterator[str]:
+    folder = tempfile.TemporaryDirectory(dir=parent, prefix=".tvm-layout-ext-")
+    _draft_folders.add(folder.name)
+    try:
+        with folder:
+            yield folder.name
+    finally:
+        _draft_folders.discard(folder.name)
+
+
 def write_whole(path: Path, write: Callable[[Path], object]) -> None:
     """`write` fills a temporary file, which takes the place of `path` only if it succeeds."""
     real, is_stream = Path(os.path.realpath(path)), _is_stream(path)
     try:
-        with tempfile.TemporaryDirectory(
-            dir=None if is_stream else real.parent, prefix=".tvm-layout-ext-"
-        ) as folder:
-            _draft_folders.add(folder)
+        with _draft_folder(None if is_stream else real.parent) as folder:
             write(draft := Path(folder, path.name))
             if is_stream:
                 with draft.open("rb") as source, path.open("wb") as sink:
