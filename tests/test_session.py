@@ -1,5 +1,7 @@
 """`Session` against ONNX Runtime's InferenceSession."""
 
+import contextlib
+import os
 import signal
 import subprocess
 import sys
@@ -16,7 +18,8 @@ from support import assert_close
 from tvm import relax
 
 import tvm_layout_ext as tle
-from tvm_layout_ext import pipeline
+from tvm_layout_ext import files, pipeline
+from tvm_layout_ext.cli import main
 from tvm_layout_ext.cpu import machine
 
 WEIGHT = np.random.default_rng(0).standard_normal((4, 3), "float32")
@@ -123,6 +126,33 @@ def test_bad_libraries_are_refused(path, tmp_path):
             tle.Session(broken)
     with pytest.raises(ValueError, match="name of a model"):
         tle.Session(path).save(path)
+
+
+def test_a_target_for_another_cpu_is_refused_before_the_model_is_read():
+    with pytest.raises(ValueError, match="riscv64, and this CPU lacks"):
+        tle.Session("absent.onnx", target={"kind": "llvm", "mtriple": "riscv64-linux-gnu"})
+
+
+def test_compiling_shows_progress_only_on_a_terminal(path, tmp_path, capsys):
+    controller, terminal = os.openpty()
+    with open(terminal, "w") as stream, contextlib.redirect_stderr(stream):
+        tle.Session(path)
+        assert main(["compile", str(path), "-o", str(tmp_path / "model.so")]) == 0
+    shown = b""
+    with open(controller, "rb", 0) as screen, contextlib.suppress(OSError):  # Linux's end of file
+        while more := screen.read(4096):
+            shown += more
+    assert [shown.count(x) for x in (b"reading ", b"scheduling...", b"linking ")] == [2, 2, 1]
+    tle.Session(path)
+    assert capsys.readouterr() == ("", "")
+
+
+def test_a_finished_draft_is_forgotten(tmp_path):
+    drafts = []
+    files.write_whole(tmp_path / "a", lambda draft: (drafts.append(draft), draft.touch()))
+    drafts[0].parent.mkdir()  # another process takes the name
+    files.remove_drafts()
+    assert drafts[0].parent.exists()
 
 
 def test_many_sizes_share_few_blocks_of_memory(path):

@@ -21,6 +21,7 @@ from .cpu.machine import architecture, host_target, instruction_sets, runs_here
 from .errors import UserError, failing_with, suggestion
 from .ir.interface import Argument, Interface, Metadata
 from .ir.runner import arrays_of
+from .progress import show_stage
 from .read import MODEL_SUFFIXES, load, source_files
 from .read.inputs import Shapes
 
@@ -38,14 +39,23 @@ def _open_library(path: Path) -> tvm.runtime.Module:
         return tvm_ffi.load_module(str(alias))
 
 
-def _require_this_cpu(interface: Interface) -> None:
-    if interface.target is None or runs_here(target := Target(interface.target)):
+def _require_this_cpu(target: Target) -> None:
+    if runs_here(target):
         return
     lacking = ", ".join(sorted(instruction_sets(target) - instruction_sets(host_target())))
     raise UserError(
-        f"the model is compiled for {target.attrs.get('mcpu', architecture(target))}, and this "
-        f"CPU lacks {lacking or 'its instructions'}. Compile it for this CPU, or for an older one."
+        f"the target is {target.attrs.get('mcpu', architecture(target))}, and this "
+        f"CPU lacks {lacking or 'its instructions'}. Compile for this CPU, or for an older one."
     )
+
+
+def _compile(path: Path, shapes: Shapes | None, dtype: str | None, target: Target) -> Any:
+    if target.kind.name != "llvm":
+        raise UserError("a session runs on a CPU. For other targets, call `compile`.")
+    _require_this_cpu(target)
+    job = pipeline.Job.of("channels_last", dtype, target=target, on_stage=show_stage)
+    show_stage(f"reading {path}")
+    return pipeline.build(load(path, shapes), job)
 
 
 def _tensor(value: Any, wanted: Argument) -> tvm.runtime.Tensor:
@@ -86,21 +96,18 @@ class Session:
         self._path, self._lock = Path(path).absolute(), threading.Lock()
         self._executable = None
         if self._path.suffix.lower() in MODEL_SUFFIXES or not self._path.is_file():
-            if (chosen := pipeline.read_target(target)).kind.name != "llvm":
-                raise UserError("a session runs on a CPU. For other targets, call `compile`.")
-            self._executable = pipeline.compile(load(path, shapes), chosen, dtype)
+            self._executable = _compile(Path(path), shapes, dtype, pipeline.read_target(target))
         elif shapes or dtype or target:
             raise UserError(f"{path} is compiled already. Leave out shapes, dtype and target.")
         remedy = "Give a .onnx, .pt2 or .json model, or a library compiled for this machine."
         with failing_with(f"cannot open {path}", remedy):
-            if self._executable is None:
-                library = _open_library(self._path)
-            else:
-                _require_this_cpu(Interface(target=str(chosen)))
-                library = self._executable.mod
+            library = (
+                _open_library(self._path) if self._executable is None else self._executable.mod
+            )
             self._machine = relax.VirtualMachine(library, tvm.cpu())
             self._interface = Interface.of_library(library, self._machine)
-        _require_this_cpu(self._interface)
+        if self._executable is None and self._interface.target is not None:
+            _require_this_cpu(Target(self._interface.target))
         self._function = self._machine[self._interface.entry]
 
     def get_inputs(self) -> list[Argument]:

@@ -5,7 +5,6 @@ import collections
 import json
 import re
 import statistics
-import sys
 from pathlib import Path
 
 import tvm
@@ -16,17 +15,13 @@ from ..errors import UserError, failing_with
 from ..ir.bindings import functions
 from ..ir.runner import Runner
 from ..plugin import install
+from ..progress import show_stage
 from ..read import load, source_files
 from ..report import timing
 from ..report.explain import explain as make_report
 from . import checking
 
 PROGRAM = "tvm-layout-ext"
-
-
-def _stage(name: str) -> None:
-    if sys.stderr.isatty():
-        print(f"{name}...", file=sys.stderr, flush=True)
 
 
 def _files_read(options: argparse.Namespace) -> list[Path]:
@@ -36,7 +31,7 @@ def _files_read(options: argparse.Namespace) -> list[Path]:
 def _read(options: argparse.Namespace, *outputs: Path | None) -> tvm.IRModule:
     named = list(filter(None, outputs))
     files.check_outputs(named, [options.model])  # before the work of reading it
-    _stage(f"reading {options.model}")
+    show_stage(f"reading {options.model}")
     mod = load(options.model, dict(options.shape))
     files.check_outputs(named, _files_read(options))
     return mod
@@ -46,7 +41,10 @@ def _lower(
     mod: tvm.IRModule, options: argparse.Namespace
 ) -> tuple[tvm.IRModule, tvm.runtime.Executable]:
     job = pipeline.Job.of(
-        options.layout, options.dtype, target=pipeline.read_target(options.target), on_stage=_stage
+        options.layout,
+        options.dtype,
+        target=pipeline.read_target(options.target),
+        on_stage=show_stage,
     )
     is_free = any(tvm.relax.analysis.defined_symbolic_vars(func) for _, func in functions(mod))
     remedy = (
@@ -76,7 +74,7 @@ def status(_: argparse.Namespace) -> int:
 
 def explain(options: argparse.Namespace) -> int:
     mod = _read(options, options.dot)
-    _stage("converting")
+    show_stage("converting")
     report = make_report(mod, options.layout, options.dtype)
     if options.dot:
         files.write_text(options.dot, report.to_dot())
@@ -86,9 +84,9 @@ def explain(options: argparse.Namespace) -> int:
 
 def convert(options: argparse.Namespace) -> int:
     mod = _read(options, options.output)
-    _stage("optimizing")
+    show_stage("optimizing")
     mod = pipeline.optimize(mod, options.layout, options.dtype)
-    _stage(f"writing {options.output}")
+    show_stage(f"writing {options.output}")
     files.write_text(options.output, tvm.ir.save_json(mod))
     return 0
 
@@ -116,11 +114,11 @@ def compile(options: argparse.Namespace) -> int:
 
     def check(library: Path) -> None:
         if inputs is not None:
-            _stage("verifying")
+            show_stage("verifying")
             built = executable if output.suffix == ".tar" else tvm.runtime.load_module(library)
             print(checking.verify(mod, built, inputs, options))
 
-    _stage(f"linking {output}")
+    show_stage(f"linking {output}")
     files.write_library(output, executable, check)
     if options.depfile:
         files.write_text(options.depfile, _depfile(output, _files_read(options)))
@@ -132,7 +130,7 @@ def bench(options: argparse.Namespace) -> int:
     mod = _read(options)
     inputs = checking.inputs_for(mod, options.inputs)
     lowered, executable = _lower(mod, options)
-    _stage("timing")
+    show_stage("timing")
     with failing_with("cannot run the model", checking.remedy_for_inputs(options)):
         runner = Runner(mod, executable)
         times = timing.latencies(lambda: runner(inputs))
