@@ -2,6 +2,8 @@
 #
 #   tvm_layout_ext::runtime   TVM's runtime, with its headers
 #   tvm_layout_ext_add_model(<name> MODEL <file> [LAYOUT <layout>] [DTYPE <dtype>] [TARGET <target>])
+#
+# To cross-compile, set TVM_LAYOUT_EXT_RUNTIME_DIR to a folder with the target's TVM wheels.
 
 if(CMAKE_VERSION VERSION_LESS 3.20)
   message(FATAL_ERROR "tvm_layout_ext needs CMake 3.20 or newer, but this is ${CMAKE_VERSION}.")
@@ -11,19 +13,38 @@ cmake_policy(VERSION 3.20)
 
 # The hint leads from site-packages to the environment's programs.
 find_program(TVM_LAYOUT_EXT_EXECUTABLE tvm-layout-ext
-             HINTS "${CMAKE_CURRENT_LIST_DIR}/../../../../../bin")
+             HINTS "${CMAKE_CURRENT_LIST_DIR}/../../../../../bin" NO_CMAKE_FIND_ROOT_PATH)
 if(NOT TVM_LAYOUT_EXT_EXECUTABLE)
   message(FATAL_ERROR "Cannot find tvm-layout-ext. Put it on PATH, or set TVM_LAYOUT_EXT_EXECUTABLE.")
 endif()
 
+set(TVM_LAYOUT_EXT_RUNTIME_DIR "" CACHE PATH "Holds tvm and tvm_ffi; default: the Python environment")
+
 function(_tvm_layout_ext_add_runtime)
-  execute_process(COMMAND "${TVM_LAYOUT_EXT_EXECUTABLE}" --runtime-paths
-                  OUTPUT_VARIABLE paths OUTPUT_STRIP_TRAILING_WHITESPACE
-                  COMMAND_ERROR_IS_FATAL ANY)
-  string(REGEX MATCH "^([^\n]*)\n(.*)$" _ "${paths}")
+  if(TVM_LAYOUT_EXT_RUNTIME_DIR)
+    set(root "${TVM_LAYOUT_EXT_RUNTIME_DIR}")
+    set(includes "${root}/tvm/include" "${root}/tvm_ffi/include")
+    file(GLOB libraries "${root}/tvm/lib/libtvm_runtime.*" "${root}/tvm/lib/libtvm_runtime_extra.*")
+    file(GLOB ffi "${root}/tvm_ffi/lib/libtvm_ffi.*")
+    if(NOT libraries OR NOT ffi)
+      message(FATAL_ERROR "${root} lacks TVM's runtime. Install the target's wheels of apache-tvm "
+                          "and apache-tvm-ffi there, with pip install --target.")
+    endif()
+    list(APPEND libraries ${ffi})
+  elseif(CMAKE_CROSSCOMPILING)
+    message(FATAL_ERROR "To cross-compile, set TVM_LAYOUT_EXT_RUNTIME_DIR to a folder with the "
+                        "target's wheels of apache-tvm and apache-tvm-ffi.")
+  else()
+    execute_process(COMMAND "${TVM_LAYOUT_EXT_EXECUTABLE}" --runtime-paths
+                    OUTPUT_VARIABLE paths OUTPUT_STRIP_TRAILING_WHITESPACE
+                    COMMAND_ERROR_IS_FATAL ANY)
+    string(REGEX MATCH "^([^\n]*)\n(.*)$" _ "${paths}")
+    set(includes ${CMAKE_MATCH_1})
+    set(libraries ${CMAKE_MATCH_2})
+  endif()
   add_library(tvm_layout_ext::runtime INTERFACE IMPORTED)
-  target_include_directories(tvm_layout_ext::runtime INTERFACE ${CMAKE_MATCH_1})
-  target_link_libraries(tvm_layout_ext::runtime INTERFACE ${CMAKE_MATCH_2})
+  target_include_directories(tvm_layout_ext::runtime INTERFACE ${includes})
+  target_link_libraries(tvm_layout_ext::runtime INTERFACE ${libraries})
   target_compile_features(tvm_layout_ext::runtime INTERFACE cxx_std_17)
   # The runtime's libraries register what a model calls, though a program names none of it.
   target_link_options(tvm_layout_ext::runtime INTERFACE
@@ -42,6 +63,13 @@ function(tvm_layout_ext_add_model name)
     message(FATAL_ERROR "Call it as tvm_layout_ext_add_model(<name> MODEL <file> "
                         "[LAYOUT <layout>] [DTYPE <dtype>] [TARGET <target>])")
   endif()
+  set(environment "")
+  if(CMAKE_CROSSCOMPILING)
+    if(NOT DEFINED arg_TARGET)
+      message(FATAL_ERROR "To cross-compile ${name}, give it a TARGET with an mtriple.")
+    endif()
+    set(environment "${CMAKE_COMMAND}" -E env "CXX=${CMAKE_CXX_COMPILER}")
+  endif()
   get_filename_component(model "${arg_MODEL}" ABSOLUTE)
   set(library "${CMAKE_CURRENT_BINARY_DIR}/${name}${CMAKE_SHARED_MODULE_SUFFIX}")
   set(options "")
@@ -54,7 +82,7 @@ function(tvm_layout_ext_add_model name)
 
   add_custom_command(
     OUTPUT "${library}"
-    COMMAND "${TVM_LAYOUT_EXT_EXECUTABLE}" compile "${model}" -o "${library}"
+    COMMAND ${environment} "${TVM_LAYOUT_EXT_EXECUTABLE}" compile "${model}" -o "${library}"
             --depfile "${library}.d" ${options}
     DEPENDS "${model}"
     DEPFILE "${library}.d"

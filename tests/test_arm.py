@@ -1,11 +1,16 @@
 """Every kind of CPU kernel, cross-compiled for AArch64 and run under QEMU."""
 
 import functools
+import shutil
+import sys
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import onnx
+import onnx_models
 import pytest
-from emulation import arm, run_executable, run_on_arm
+from emulation import COMPILER, arm, emulate, execute, run_executable, run_on_arm, runtime
 from support import Graph, assert_close, symbol
 from test_kernels import transformer
 from tvm import relax, tirx
@@ -93,3 +98,24 @@ def test_inputs_and_outputs_of_other_types():
     )
     want = [x.astype("int32") @ w.astype("int32"), *(array.T for array in others)]
     assert_close(run_on_arm(graph.mod, graph.inputs), want, 0)
+
+
+@pytest.mark.skipif(not shutil.which("cmake"), reason="needs CMake")
+def test_cmake_cross_compiles_the_example(tmp_path):
+    root, weight = Path(__file__).parents[1], np.float32(np.arange(12).reshape(4, 3))
+    net = onnx_models.model("float[2,4] x", "float[2,3] y", "y = MatMul (x, w)", w=weight)
+    onnx.save(net, tmp_path / "model.onnx")
+    settings = {
+        "tvm_layout_ext_DIR": root / "cmake",
+        "TVM_LAYOUT_EXT_EXECUTABLE": Path(sys.executable).with_name("tvm-layout-ext"),
+        "TVM_LAYOUT_EXT_RUNTIME_DIR": runtime(),
+        "CMAKE_SYSTEM_NAME": "Linux",
+        "CMAKE_CXX_COMPILER": COMPILER,
+        "MODEL": tmp_path / "model.onnx",
+        "MODEL_TARGET": arm(),
+    }
+    options = [f"-D{name}={value}" for name, value in settings.items()]
+    execute("cmake", "-S", root / "examples" / "cpp", "-B", tmp_path, *options)
+    execute("cmake", "--build", tmp_path)
+    printed = emulate(tmp_path / "run_model", 2, 4).split()
+    assert list(map(float, printed)) == [*weight.sum(0)] * 2
