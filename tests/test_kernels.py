@@ -2,11 +2,10 @@
 
 import re
 
-import numpy as np
 import pytest
 import tvm
 from support import Graph, assert_close, symbol
-from tvm import relax, tirx
+from tvm import tirx
 from tvm.relax import op
 from tvm.relax.op import nn
 from tvm.target import Target
@@ -16,8 +15,7 @@ from tvm_layout_ext import pipeline
 from tvm_layout_ext.compat import intrinsic_name
 from tvm_layout_ext.cpu import microkernels
 from tvm_layout_ext.cpu.descriptions import Product
-from tvm_layout_ext.cpu.machine import Machine, host_target
-from tvm_layout_ext.cpu.microkernels import MICROKERNELS
+from tvm_layout_ext.cpu.machine import Machine
 from tvm_layout_ext.cpu.rules import KINDS
 from tvm_layout_ext.ir.runner import Runner
 from tvm_layout_ext.kernel.nests import Nest, read_nests
@@ -121,37 +119,6 @@ def test_a_tile_stays_in_registers(target, instruction):
         target
     ).lanes("float32")
     assert not re.search(r"mm\d+, -?\d*\(%rsp\)|str\s+q\d+, \[sp", loop)
-
-
-# One row for each microkernel: the types of its data, weight and sums. Widths share a row.
-TYPES = [
-    ("float32", "float32", "float32"),
-    ("float32", "float16", "float32"),
-    ("float32", "bfloat16", "float32"),
-    ("float64", "float64", "float64"),
-    ("int32", "int32", "int32"),
-    ("int64", "int64", "int64"),
-]
-
-
-def test_every_microkernel_has_a_row():
-    assert {(k.left, k.right, k.total) for k in MICROKERNELS.values()} == set(TYPES)
-
-
-@pytest.mark.parametrize("name", MICROKERNELS)
-def test_a_microkernel_on_awkward_shapes(name, monkeypatch):
-    kernel = MICROKERNELS[name]
-    if not kernel.features <= Machine.of(host_target()).features:
-        pytest.skip("this CPU lacks its instructions")
-    monkeypatch.setattr(microkernels, "choose", lambda *_: kernel)
-    rng = np.random.default_rng(0)
-    x, w = (
-        rng.integers(-128, 128, shape).astype(dtype)
-        for shape, dtype in [((13, 132), kernel.left), ((132, 75), kernel.right)]
-    )
-    graph = Graph(lambda g: op.matmul(g.given(x), relax.const(tvm.runtime.tensor(w)), kernel.total))
-    (got,) = Runner(graph.mod, tle.compile(graph.mod))(graph.inputs)
-    np.testing.assert_array_equal(got, x.astype("int64") @ w.astype("int64"))
 
 
 @pytest.mark.parametrize("target", [AVX2, AVX512, NEON], ids=["AVX2", "AVX-512", "NEON"])

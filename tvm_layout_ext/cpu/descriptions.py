@@ -8,6 +8,9 @@ from ..kernel.nests import Nest
 from ..kernel.stages import DESCRIPTION
 from .microkernels import MICROKERNELS, Microkernel, Tile
 
+# Names a variable that holds 8-bit values less their zero point, which lie within 255 of 0.
+CENTRED = "tvm_layout_ext_centred"
+
 
 @dataclass(frozen=True)
 class Product:

@@ -19,6 +19,7 @@ from ..simplify.rule import Op, Rule, require, rule, with_args
 from ..simplify.rules.folding import fold
 from ..simplify.rules.widening import shares_data
 from . import microkernels
+from .descriptions import CENTRED
 from .machine import Machine
 
 _PRODUCT = " ".join(PRODUCTS)
@@ -61,7 +62,10 @@ def _converted(graph: Builder, data: Data, dtype: str) -> tuple[Expr, Expr]:
     """The values in another type, and their zero point in that type."""
     values, zero, own = data.values, data.zero, tensor(data.values).dtype
     if dtype == "int16":
-        return graph.emit(op.astype(values, dtype) - _scalar(zero, dtype)), relax.const(0, dtype)
+        centred = graph.module.normalize(
+            graph.emit(op.astype(values, dtype)) - graph.emit(_scalar(zero, dtype))
+        )
+        return graph.bind(centred, graph.new_var(centred.ty, CENTRED)), relax.const(0, dtype)
     if dtype == own:
         return values, graph.emit(_scalar(zero, dtype))
     # The other sign is 128 away.
@@ -91,13 +95,16 @@ def _sums(
     require(isinstance(channels, int), "the count of its channels is free")
     # Channels can be added to fill a step, but not inside groups.
     run = weight.shape[axis] if _groups(call) > 1 else 0
-    kernels = (microkernels.choose(machine, *types, "int32", run) for types in _OPERANDS)
+    largest = int(np.abs(weight).max())
+    kernels = (microkernels.choose(machine, *types, "int32", run, largest) for types in _OPERANDS)
     left, depth = next(((k.left, k.depth) for k in kernels if k), ("int16", 1))
     added, sides = -weight.shape[axis] % depth, [] if is_matmul else list(call.attrs.padding)
     weight = np.pad(weight, [(0, added * (each == axis)) for each in range(weight.ndim)])
     around = [side for pair in zip(sides, sides[len(sides) // 2 :], strict=False) for side in pair]
     widths = [*around, 0, added]
     values, zero = converted(left)
+    if left == "int16" and not added:
+        return _multiply(call, values, weight, "int32")
     values = _padded(graph, values, zero, [0] * (2 * values.ty.ndim - len(widths)) + widths)
     attrs = {} if is_matmul else {"padding": [0] * len(sides)}
     if left == "int16":

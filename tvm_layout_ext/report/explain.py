@@ -10,7 +10,7 @@ import tvm
 
 from ..ir.graph import Value
 from ..ir.operators import CONVOLUTIONS
-from ..ir.tensor import op_name
+from ..ir.tensor import op_name, tensor
 from ..layout.plan import LayoutPlan, size
 from ..layout.requests import Requests
 from ..pipeline import Job, run
@@ -18,11 +18,14 @@ from ..precision.plan import CastPlan
 from .causes import Cause, cause_of_cast, cause_of_copy, operator_of
 from .counting import Counts, count_for_tvm, is_copy
 from .dot import byte_size, draw, name_of, printable
+from .quantized import left_in_float, requantizations
+
+_REQUANTIZED = "the model rounds its result to a new scale"
 
 
 @dataclass(frozen=True)
 class Remaining:
-    """One copy or cast of an activation."""
+    """One copy, cast or requantization of an activation."""
 
     tensor: str
     type: str
@@ -46,9 +49,11 @@ class Report:
     casts: list[Remaining]
     unconverted: list[Unconverted]
     _dot: str = field(repr=False)
+    requantizations: list[Remaining] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
-        return {name: value for name, value in dataclasses.asdict(self).items() if name != "_dot"}
+        hidden = {"_dot"} if self.requantizations else {"_dot", "requantizations"}
+        return {key: value for key, value in dataclasses.asdict(self).items() if key not in hidden}
 
     def to_dot(self) -> str:
         return self._dot
@@ -63,6 +68,7 @@ class Report:
         lines += [f"TVM's {printable(self.tvm.error)}"] if self.tvm.error else []
         lines += _section("Copies that remain", self.copies)
         lines += _section("Casts that remain", self.casts)
+        lines += _section("Requantizations", self.requantizations)
         lines += _section("Left unconverted", self.unconverted)
         return "\n".join(lines)
 
@@ -122,7 +128,7 @@ def explain(
     """What `optimize` would leave in the module and why, beside what TVM's own passes leave."""
     seen: list[LayoutPlan | CastPlan] = []
     job = Job.of(layout, dtype, on_plan=seen.append)
-    run(mod, job, until="planning the precision")
+    result = run(mod, job, until="planning the precision")
     requests = None if layout is None else job.requests
     plans = [plan for plan in seen if isinstance(plan, LayoutPlan)]
     cast_plans = [plan for plan in seen if isinstance(plan, CastPlan)]
@@ -130,6 +136,14 @@ def explain(
     casts = [cast for plan in cast_plans for cast in _casts(plan)]
     unconverted = [item for plan in plans for item in _unconverted(plan, requests or {})]
     unconverted += [item for plan in cast_plans for item in _left_wide(plan)]
+    unconverted += [
+        Unconverted(printable(binding.var.name), op_name(binding.value), f"in float: {reason}")
+        for binding, reason in left_in_float(result)
+    ]
+    rounded = [
+        Remaining(printable(var.name), str(tensor(var)), tensor(var).nbytes, name, _REQUANTIZED)
+        for var, name in requantizations(result)
+    ]
     ours = Counts(len(copies), sum(copy.bytes for copy in copies), len(casts))
     theirs = count_for_tvm(mod, requests, dtype)
-    return Report(theirs, ours, copies, casts, unconverted, draw(plans))
+    return Report(theirs, ours, copies, casts, unconverted, draw(plans), rounded)

@@ -30,10 +30,11 @@ class Transforms(NamedTuple):
     data: np.ndarray
     weight: np.ndarray
     result: np.ndarray
+    gain: int = 1  # the factor by which the outputs come out too large
 
 
 @functools.cache
-def transforms(size: int) -> Transforms:
+def transforms(size: int, is_whole: bool = False) -> Transforms:
     """For `size` outputs of three taps, by interpolation at a few small points and at infinity."""
     points = [0, 1, -1, 2, -2][: size + 1]
 
@@ -43,7 +44,10 @@ def transforms(size: int) -> Transforms:
     # Scaled so that the data's transform has whole numbers.
     scales = np.array([*(np.prod([p - q for q in points if q != p]) for p in points), 1])[:, None]
     data = np.rint(np.linalg.inv(powers(size + 2)).T * scales)
-    return Transforms(data, powers(3) / scales, powers(size).T)
+    if not is_whole:
+        return Transforms(data, powers(3) / scales, powers(size).T)
+    common = int(np.lcm.reduce(scales.ravel()))
+    return Transforms(data, powers(3), (powers(size) * (common // scales)).T, common**2)
 
 
 def _weighted(factors: Sequence[float], values: Sequence[Expr]) -> Expr:
@@ -55,21 +59,24 @@ def _weighted(factors: Sequence[float], values: Sequence[Expr]) -> Expr:
         term = values[signed[0][1]]
         for is_subtracted, index in signed[1:]:
             term = term - values[index] if is_subtracted != is_negative else term + values[index]
-        factor = float(-size if is_negative else size)
-        scaled = term if factor == 1 else term * tirx.const(factor, "float32")
+        factor, (dtype, _, lanes) = int(-size if is_negative else size), str(term.ty).partition("x")
+        scaled = (
+            term if factor == 1 else term * tirx.Broadcast(tirx.const(factor, dtype), int(lanes))
+        )
         total = scaled if total is None else total + scaled
     return total
 
 
 def _transform(
     matrix: np.ndarray,
+    dtype: str,
     lanes: int,
     source: Callable[[Expr, Expr], Expr],
     keep: Callable[[Expr, Expr, Expr], tirx.Stmt],
 ) -> tirx.Stmt:
     """`matrix @ source @ matrix.T`, on vectors. `source` and `keep` take a row and a column."""
     new, old = matrix.shape
-    halfway, line = emit.array(new * old * lanes, "float32"), emit.array(old * lanes, "float32")
+    halfway, line = emit.array(new * old * lanes, dtype), emit.array(old * lanes, dtype)
 
     def along(fetch: Callable[[int], Expr], put: Callable[[int, Expr], tirx.Stmt]) -> tirx.Stmt:
         values = [read(line, i * lanes, lanes) for i in range(old)]
@@ -116,7 +123,7 @@ def transform_data(
                     data, ((n * height + top + y) * width + left + x) * channels + v * lanes, lanes
                 )
                 return tirx.if_then_else(
-                    is_inside, value, tirx.Broadcast(tirx.const(0, "float32"), lanes)
+                    is_inside, value, tirx.Broadcast(tirx.const(0, data.dtype), lanes)
                 )
 
             def keep(y: Extent, x: Extent, value: Expr) -> tirx.Stmt:
@@ -124,7 +131,7 @@ def transform_data(
                     patches, ((y * side + x) * count + number) * channels + v * lanes, value, lanes
                 )
 
-            return _transform(transforms(size).data, lanes, source, keep)
+            return _transform(transforms(size).data, str(data.dtype), lanes, source, keep)
 
         return emit.loop(channels // lanes, vector)
 
@@ -159,7 +166,7 @@ class WinogradLoops:
         def task(indices: list[Expr]) -> tirx.Stmt:
             part, strip = indices
             first, end = (tirx.truncdiv(int64(n * tiles), int64(parts)) for n in (part, part + 1))
-            sums = emit.array(self.points * apart, "float32")
+            sums = emit.array(self.points * apart, self.kernel.total)
 
             def work(share: list[Expr]) -> tirx.Stmt:
                 start, count = share[0] * height, share[1]
@@ -206,17 +213,18 @@ class WinogradLoops:
             weights,
             own,
             1,
-            self.channels,
+            self.channels // self.kernel.depth,
             ahead=ahead,
         ).statement()
 
     def _finish(self, strip: Expr, patch: Expr, sums: Place, apart: int) -> tirx.Stmt:
         size, width, lanes = self.size, self.tile.columns, self.kernel.lanes
-        outputs = emit.array(size * size * width, "float32")
+        outputs = emit.array(size * size * width, self.kernel.total)
 
         def vector(v: Expr) -> tirx.Stmt:
             return _transform(
-                transforms(size).result,
+                transforms(size, self.kernel.total == "int32").result,
+                self.kernel.total,
                 lanes,
                 lambda y, x: read(
                     sums.buffer, sums.offset + (y * (size + 2) + x) * apart + v * lanes, lanes

@@ -1,6 +1,7 @@
 """The table of microkernels. Each file here lists its own, the fastest first."""
 
 import importlib
+import math
 import pkgutil
 
 from ..machine import Machine
@@ -15,13 +16,19 @@ MICROKERNELS: dict[str, Microkernel] = {
 }
 
 
-def choose(machine: Machine, left: str, right: str, total: str, run: int = 1) -> Microkernel | None:
-    """The one that does the most in a step. `run` counts the terms that lie side by side."""
+def choose(
+    machine: Machine, left: str, right: str, total: str, run: int = 1, largest: float = math.inf
+) -> Microkernel | None:
+    """The one that does the most in a step. `run` counts the terms that lie side by side.
+
+    `largest` bounds the weight's magnitude.
+    """
     fitting = [
         kernel
         for kernel in MICROKERNELS.values()
         if (kernel.left, kernel.right, kernel.total) == (left, right, total)
         and kernel.features <= machine.features
+        and largest <= kernel.largest
         and run % kernel.depth == 0
     ]
     return max(fitting, key=lambda kernel: kernel.lanes * kernel.depth, default=None)

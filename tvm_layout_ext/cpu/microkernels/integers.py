@@ -1,4 +1,4 @@
-"""Dot products of 8-bit and 16-bit integers into int32. None saturates, as `vpmaddubsw` would."""
+"""Dot products of 8-bit and 16-bit integers into int32. None saturates."""
 
 from collections.abc import Callable
 
@@ -25,13 +25,31 @@ def _bytes(name: str, left: str, features: str, lanes: int, intrinsic: str) -> M
 
 def _words(name: str, feature: str, lanes: int, intrinsic: str) -> Microkernel:
     step = _then_added(f"llvm.{intrinsic}")
-    return Microkernel(name, "int16", "int16", "int32", frozenset([feature]), lanes, step, 2, 1)
+    return Microkernel(
+        name, "int16", "int16", "int32", frozenset([feature]), lanes, step, depth=2, scratch=1
+    )
+
+
+def _small_bytes(name: str, feature: str, lanes: int, pairs: str, words: str) -> Microkernel:
+    """Pairs of products are added in 16 bits first, which hold 2 * 255 * 64."""
+
+    def step(sums: Expr, left: Expr, right: Expr) -> Expr:
+        halves = tirx.call_llvm_pure_intrin(f"int16x{2 * lanes}", f"llvm.{pairs}", left, right)
+        ones = tirx.Broadcast(tirx.const(1, "int16"), 2 * lanes)
+        return _then_added(f"llvm.{words}")(sums, halves, ones)
+
+    types, features = ("uint8", "int8", "int32"), frozenset([feature])
+    return Microkernel(name, *types, features, lanes, step, depth=4, largest=64, scratch=2)
 
 
 MICROKERNELS = [
     _bytes("vnni512", "uint8", "avx512vnni", 16, "x86.avx512.vpdpbusd.512"),
     _bytes("vnni256", "uint8", "avxvnni", 8, "x86.avx512.vpdpbusd.256"),
     _bytes("sdot", "int8", "dotprod", 4, "aarch64.neon.sdot"),
+    _small_bytes(
+        "pmaddubsw512", "avx512bw", 16, "x86.avx512.pmaddubs.w.512", "x86.avx512.pmaddw.d.512"
+    ),
+    _small_bytes("pmaddubsw256", "avx2", 8, "x86.avx2.pmadd.ub.sw", "x86.avx2.pmadd.wd"),
     _words("pmaddwd512", "avx512bw", 16, "x86.avx512.pmaddw.d.512"),
     _words("pmaddwd256", "avx2", 8, "x86.avx2.pmadd.wd"),
 ]

@@ -1,5 +1,6 @@
 """What a microkernel is: the innermost step of a product, and how its operands must lie."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -36,6 +37,7 @@ class Microkernel:
     # `step(sums, left, right)` on vectors. Each operand has `depth` elements for each sum.
     step: Callable[[Expr, Expr, Expr], Expr]
     depth: int = 1
+    largest: float = math.inf  # the largest weight for which a step is exact
     scratch: int = 0  # registers that a step needs besides its operands
 
     def tile(self, machine: Machine, rows: Extent, columns: Extent) -> Tile:

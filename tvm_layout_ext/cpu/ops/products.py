@@ -29,12 +29,14 @@ def _weight(call: relax.Call) -> np.ndarray:
 
 
 def _describe(
-    machine: Machine, call: relax.Call, operator: str, columns: int, run: int, groups: int = 1
+    machine: Machine, call: relax.Call, values: np.ndarray, columns: int, run: int, groups: int = 1
 ) -> Product:
     """Data that no microkernel takes as it is, is widened to the type of the sums."""
     data, weight, total = (tensor(x).dtype for x in (*call.args, call))
+    operator = "matmul" if op_name(call) == "relax.matmul" else "convolution"
+    largest = max(int(values.max()), -int(values.min())) if weight == "int8" else math.inf
     for left, right in (data, weight), (total, weight), (total, total):
-        if kernel := microkernels.choose(machine, left, right, total, run):
+        if kernel := microkernels.choose(machine, left, right, total, run, largest):
             tile = kernel.tile(machine, math.prod(tensor(call).shape[:-1]), columns)
             return Product(operator, kernel.name, tile, groups)
     raise Decline("no microkernel has its types")
@@ -57,7 +59,7 @@ def lower_matmul(machine: Machine, bb: relax.BlockBuilder, call: relax.Call) -> 
     if weight.ndim != 2:
         raise Decline("its weight is no matrix")
     terms, columns = weight.shape
-    product = _describe(machine, call, "matmul", columns, terms)
+    product = _describe(machine, call, weight, columns, terms)
 
     def matmul(data: te.Tensor, packed: te.Tensor) -> te.Tensor:
         k, left = te.reduce_axis((0, terms), "k"), _as_left(data, product)
@@ -84,7 +86,7 @@ def lower_convolution(machine: Machine, bb: relax.BlockBuilder, call: relax.Call
     columns = extents["O"] // attrs.groups
     if columns == 1 and attrs.groups > 1:
         raise Decline("its columns share no data")
-    product = _describe(machine, call, "convolution", columns, extents["I"], attrs.groups)
+    product = _describe(machine, call, weight, columns, extents["I"], attrs.groups)
     if size := winograd.best_size(machine, call, weight, product):
         return winograd.lower(machine, bb, call, weight, size)
     by_group = np.moveaxis(weight.reshape(-1, attrs.groups, columns), 1, 0)

@@ -10,10 +10,10 @@ from ...ir.constants import from_numpy
 from ...ir.extents import shape_expr
 from ...ir.tensor import Extent, tensor
 from ...kernel import emit
-from ..descriptions import Product
+from ..descriptions import CENTRED, Product
 from ..loops.winograd import transform_data, transforms
 from ..machine import Machine
-from ..microkernels import choose
+from ..microkernels import Microkernel, choose
 
 # The costs are in cycles of a core that does two multiply-adds of vectors in each.
 _WEIGHT_BYTES_PER_CYCLE = 4  # from memory
@@ -27,16 +27,26 @@ def _patches(call: relax.Call, size: int) -> list[Extent]:
     return [batch, *((side + size - 1) // size for side in sides)]
 
 
+def _exact_sizes(call: relax.Call, weight: np.ndarray, kernel: Microkernel) -> list[int]:
+    """Integers must fit 16 bits once transformed, and 32 with the powers of two in the gain."""
+    if tensor(call).dtype == "float32":
+        return [2, 4] if "float" in weight.dtype.name and np.isfinite(weight).all() else []
+    if (
+        kernel.left != "int16"
+        or np.abs(weight).max() > 255
+        or getattr(call.args[0], "name", "") != CENTRED
+    ):
+        return []
+    largest = np.abs(weight).sum((0, 1, 2), "int64").max() * 255
+    gains = {size: transforms(size, True).gain for size in (2, 4)}
+    return [size for size, gain in gains.items() if largest * (gain & -gain) < 2**31]
+
+
 def best_size(machine: Machine, call: relax.Call, weight: np.ndarray, direct: Product) -> int:
     """The side of the square of outputs that is the fastest, or 0 for the direct convolution."""
     attrs, kernel, (inputs, outputs) = call.attrs, direct.kernel, weight.shape[-2:]
-    is_plain = weight.shape[:-2] == (3, 3) and {*attrs.strides, *attrs.dilation, attrs.groups} == {
-        1
-    }
-    is_float = tensor(call).dtype == "float32" and "float" in weight.dtype.name
-    if not is_plain or not is_float or inputs % kernel.lanes:
-        return 0
-    if not np.isfinite(weight).all():
+    steps = {*attrs.strides, *attrs.dilation, attrs.groups}
+    if weight.shape[:-2] != (3, 3) or steps != {1} or inputs % kernel.lanes:
         return 0
     batch, *sides, _ = tensor(call).shape
     usual = max(math.isqrt(_USUAL_PIXELS // inputs) * 64 // max(inputs, 64), 7)
@@ -53,10 +63,10 @@ def best_size(machine: Machine, call: relax.Call, weight: np.ndarray, direct: Pr
             math.ceil(count / rows) * rows * points * inputs * math.ceil(outputs / kernel.lanes) / 2
         )
         changes = count * points * (inputs + outputs) / kernel.lanes * _CYCLES_PER_POINT
-        busy = max(products, points * inputs * outputs * 4 / _WEIGHT_BYTES_PER_CYCLE)
+        busy = max(products, points * inputs * outputs * 4 / kernel.depth / _WEIGHT_BYTES_PER_CYCLE)
         return (busy + changes) * _LEAST_GAIN if size else busy
 
-    return min((0, 2, 4), key=cycles)
+    return min([0, *_exact_sizes(call, weight, kernel)], key=cycles)
 
 
 def lower(
@@ -66,22 +76,23 @@ def lower(
     weight: np.ndarray,
     size: int,
 ) -> relax.Expr:
-    """The transformed weight is float32 always, since transforming back magnifies its rounding."""
-    kernel, weight = choose(machine, *["float32"] * 3), weight.astype("float32", copy=False)
+    """A float weight is transformed to float32 always, since its rounding would be magnified."""
+    is_whole = tensor(call).dtype == "int32"
+    left, total = ("int16", "int32") if is_whole else ("float32", "float32")
+    kernel, matrices = choose(machine, left, left, total, 0), transforms(size, is_whole)
     assert kernel is not None
     (inputs, outputs), side, counts = weight.shape[-2:], size + 2, _patches(call, size)
-    tile = kernel.tile(machine, math.prod(counts), outputs)
+    tile, depth = kernel.tile(machine, math.prod(counts), outputs), kernel.depth
     product = Product("convolution", kernel.name, tile, winograd=size)
-    matrix = transforms(size).weight
-    points = (np.kron(matrix, matrix).astype("float32") @ weight.reshape(9, -1)).reshape(
-        1, -1, outputs
-    )
+    matrix = np.kron(matrices.weight, matrices.weight).astype("float32")
+    points = matrix @ weight.reshape(9, -1).astype("float32", copy=False)
+    lanes = math.gcd(inputs, kernel.lanes * depth)
 
     def to_patches(data: te.Tensor, counts: list[Extent]) -> te.Tensor:
         def body(ins: list[Expr], outs: list[Expr]) -> Expr:
-            return transform_data(ins[0], outs[0], size, call.attrs.padding[:2], kernel.lanes)
+            return transform_data(ins[0], outs[0], size, call.attrs.padding[:2], lanes)
 
-        return emit.extern("patches", [data], [([side * side, *counts, inputs], "float32")], body)
+        return emit.extern("patches", [data], [([side * side, *counts, inputs], left)], body)
 
     def convolution(
         patches: te.Tensor, packed: te.Tensor, back: te.Tensor, shape: list[Extent]
@@ -90,20 +101,23 @@ def lower(
 
         def element(n: Expr, y: Expr, x: Expr, o: Expr) -> Expr:
             factor = back(y % size, point // side) * back(x % size, point % side)
-            data = patches(point, n, y // size, x // size, c)
-            return te.sum(
-                factor
-                * data
-                * packed(0, o // tile.columns, point * inputs + c, o % tile.columns, 0),
-                [point, c],
-            )
+            data, term = patches(point, n, y // size, x // size, c), point * inputs + c
+            right = packed(0, o // tile.columns, term // depth, o % tile.columns, term % depth)
+            return te.sum(factor * data.astype(total) * right.astype(total), [point, c])
 
         return te.compute(shape, element, "convolution", attrs=product.as_attrs())
 
     data = call.args[0]
-    data = data if tensor(data).dtype == "float32" else bb.emit(relax.op.astype(data, "float32"))
+    data = data if tensor(data).dtype == left else bb.emit(relax.op.astype(data, left))
     patches = bb.emit_te(to_patches, data, shape_expr(counts))
-    back = from_numpy(transforms(size).result.astype("float32"))
-    return bb.call_te(
-        convolution, patches, from_numpy(kernel.pack(points, tile)), back, call.ty.shape
-    )
+    packed = from_numpy(kernel.pack(points.reshape(1, -1, outputs), tile))
+    back = from_numpy(matrices.result.astype(total))
+    sums = bb.call_te(convolution, patches, packed, back, call.ty.shape)
+    return _divided(bb.emit(sums), matrices.gain) if is_whole else sums
+
+
+def _divided(sums: relax.Expr, gain: int) -> relax.Expr:
+    """Exact also where the sums have wrapped around: an odd number has an inverse modulo 2**32."""
+    twos = gain & -gain
+    inverse = from_numpy(np.uint32(pow(gain // twos, -1, 2**32)).view("int32"))
+    return relax.op.right_shift(sums * inverse, relax.const(twos.bit_length() - 1, "int32"))

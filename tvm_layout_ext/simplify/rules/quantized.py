@@ -21,7 +21,7 @@ def _is_float(x: relax.Expr) -> bool:
     return any("float" in t.dtype for t in tensors([x]))
 
 
-def _fields(graph: Builder, arg: relax.Expr) -> list[relax.Expr]:
+def fields(graph: Builder, arg: relax.Expr) -> list[relax.Expr]:
     return list(whole.fields) if isinstance(whole := graph.source(arg), relax.Tuple) else [arg]
 
 
@@ -60,7 +60,7 @@ def _on_values(graph: Builder, call: relax.Call, pair: relax.Call) -> relax.Expr
     def values(arg: relax.Expr) -> relax.Expr:
         if not _is_float(arg):
             return arg
-        own = [graph.source(x).args[0] for x in _fields(graph, arg)]
+        own = [graph.source(x).args[0] for x in fields(graph, arg)]
         return relax.Tuple(own) if isinstance(arg.ty, relax.TupleType) else own[0]
 
     name, args, zero = op_name(call), list(map(values, call.args)), graph.number(pair.args[2])
@@ -73,9 +73,9 @@ def _on_values(graph: Builder, call: relax.Call, pair: relax.Call) -> relax.Expr
     return relax.Call(call.op, args, replace_attrs(call.attrs, pad_value=float(zero)))  # type: ignore[arg-type]
 
 
-def _before_dequantizing(graph: Builder, call: relax.Call) -> relax.Expr:
+def before_dequantizing(graph: Builder, call: relax.Call) -> relax.Expr:
     name = op_name(call)
-    pairs = [graph.source(x) for arg in call.args if _is_float(arg) for x in _fields(graph, arg)]
+    pairs = [graph.source(x) for arg in call.args if _is_float(arg) for x in fields(graph, arg)]
     require(pairs and all(op_name(p) == DEQUANTIZE for p in pairs), "its data is not quantized")
     pair, dtypes = pairs[0], {tensor(p.args[0]).dtype for p in pairs}
     require(len(dtypes) == 1 and dtypes <= set(BYTES), "its data is not of one 8-bit type")
@@ -108,5 +108,5 @@ def drop_round_trip(
 
 
 # What keeps a layout copy from coming between a dequantize and its operator.
-COPY_RULES = [Rule([Op(_COPIES)], _before_dequantizing)]
-RULES = [Rule([Op(" ".join(COMMUTES_WITH_CASTS))], _before_dequantizing), drop_round_trip]
+COPY_RULES = [Rule([Op(_COPIES)], before_dequantizing)]
+RULES = [Rule([Op(" ".join(COMMUTES_WITH_CASTS))], before_dequantizing), drop_round_trip]
