@@ -147,6 +147,13 @@ def test_compiling_shows_progress_only_on_a_terminal(path, tmp_path, capsys):
     assert capsys.readouterr() == ("", "")
 
 
+def test_saving_and_opening_print_nothing(path, tmp_path, capfd):
+    (session := tle.Session(path)).run(None, FEEDS)
+    session.save(tmp_path / "model.so")
+    tle.Session(tmp_path / "model.so")
+    assert capfd.readouterr() == ("", "")
+
+
 def test_a_finished_draft_is_forgotten(tmp_path):
     drafts = []
     files.write_whole(tmp_path / "a", lambda draft: (drafts.append(draft), draft.touch()))
