@@ -32,6 +32,7 @@ ROWS = {
     "pmaddubsw256": (x86("haswell"), r"vpmaddubsw\s.*%ymm"),
     "pmaddwd512": (x86("skylake-avx512"), r"vpmaddwd\s.*%zmm"),
     "pmaddwd256": (x86("haswell"), r"vpmaddwd\s.*%ymm"),
+    "bfdot": (arm("bf16"), r"bfdot\s+v\d+\.4s"),
     "sdot": (arm("dotprod"), r"sdot\s+v\d+\.4s"),
 }
 # The plain ones have no instruction of their own.

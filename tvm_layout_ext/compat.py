@@ -71,6 +71,11 @@ def assertion(condition: tvm.ir.Expr, message: str) -> tirx.Stmt:
     return make(condition, _StringImm("ValueError"), [_StringImm(message)], None)
 
 
+def llvm_import(text: str, body: tirx.Stmt) -> tirx.Stmt:
+    """Links LLVM IR into the module, for `body` to call."""
+    return tirx.AttrStmt(0, "pragma_import_llvm", _StringImm(text), body)
+
+
 def dict_attrs(**values: Any) -> Any:
     return tvm.ir.make_node("ir.DictAttrs", **values)
 

@@ -1,6 +1,5 @@
 """The whole way of a module, from a reader's result to an executable, as named stages."""
 
-import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -11,6 +10,7 @@ from tvm.target import Target
 
 from .cpu import guards
 from .cpu import passes as cpu
+from .cpu.library import Executable
 from .cpu.machine import host_target
 from .cpu.quantized import sum_in_integers
 from .ir.interface import Interface
@@ -124,8 +124,10 @@ def generate(mod: tvm.IRModule, job: Job, source: tvm.IRModule) -> Any:
     job.on_stage("generating code")
     if len(entry_names(source)) == 1:
         mod = Interface.of_module(source, job.target).compiled_into(mod)
-    with cpu.code_generation() if job.is_for_cpu else contextlib.nullcontext():
+    if not job.is_for_cpu:
         return tvm.compile(mod, job.target, relax_pipeline=None)
+    with cpu.code_generation():
+        return Executable(tvm.compile(mod, job.target, relax_pipeline=None), mod, job.target)
 
 
 def optimize(

@@ -7,14 +7,13 @@ import struct
 import tempfile
 import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tvm
 import tvm_ffi
-from tvm import relax, tirx
+from tvm import relax
 from tvm.target import Target
 
 from . import files, pipeline
@@ -50,28 +49,13 @@ def _require_this_cpu(target: Target) -> None:
     )
 
 
-def _compile(
-    path: Path, shapes: Shapes | None, dtype: str | None, target: Target
-) -> tuple[Any, Any]:
-    """An executable to save and a library to run, which share their kernels and weights.
-
-    A virtual machine marks the program that it runs. Saved after that, the program makes TVM print
-    a warning for each weight whenever it is loaded.
-    """
+def _compile(path: Path, shapes: Shapes | None, dtype: str | None, target: Target) -> Any:
     if target.kind.name != "llvm":
         raise UserError("a session runs on a CPU. For other targets, call `compile`.")
     _require_this_cpu(target)
     job = pipeline.Job.of("channels_last", dtype, target=target, on_stage=show_stage)
     show_stage(f"reading {path}")
-    lowered = pipeline.run(source := load(path, shapes), job)
-    executable, program = pipeline.generate(lowered, job, source), lowered.clone()
-    for name, func in lowered.functions_items():
-        if isinstance(func, tirx.PrimFunc):
-            program[name] = relax.ExternFunc(str(func.attrs["global_symbol"]))
-    library = pipeline.generate(program, replace(job, on_stage=lambda _: None), source).mod
-    for kernels in executable.mod.imports:
-        library.import_module(kernels)
-    return executable, library
+    return pipeline.build(load(path, shapes), job)
 
 
 def _tensor(value: Any, wanted: Argument) -> tvm.runtime.Tensor:
@@ -110,15 +94,16 @@ class Session:
         target: pipeline.TargetLike = None,
     ) -> None:
         self._path, self._lock = Path(path).absolute(), threading.Lock()
-        self._executable = library = None
+        self._executable = None
         if self._path.suffix.lower() in MODEL_SUFFIXES or not self._path.is_file():
-            chosen = pipeline.read_target(target)
-            self._executable, library = _compile(Path(path), shapes, dtype, chosen)
+            self._executable = _compile(Path(path), shapes, dtype, pipeline.read_target(target))
         elif shapes or dtype or target:
             raise UserError(f"{path} is compiled already. Leave out shapes, dtype and target.")
         remedy = "Give a .onnx, .pt2 or .json model, or a library compiled for this machine."
         with failing_with(f"cannot open {path}", remedy):
-            library = _open_library(self._path) if library is None else library
+            library = (
+                _open_library(self._path) if self._executable is None else self._executable.mod
+            )
             self._machine = relax.VirtualMachine(library, tvm.cpu())
             self._interface = Interface.of_library(library, self._machine)
         if self._executable is None and self._interface.target is not None:

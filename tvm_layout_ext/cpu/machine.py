@@ -68,9 +68,12 @@ def instruction_sets(target: Target) -> set[str]:
     return set(filter(_INSTRUCTIONS.fullmatch, map(str, codegen.llvm_get_cpu_features(target))))
 
 
+def triple(target: Target) -> str:
+    return str(target.attrs.get("mtriple", host_target().attrs["mtriple"]))
+
+
 def architecture(target: Target) -> str:
-    triple = str(target.attrs.get("mtriple", host_target().attrs["mtriple"]))
-    return triple.partition("-")[0].replace("arm64", "aarch64")
+    return triple(target).partition("-")[0].replace("arm64", "aarch64")
 
 
 def runs_here(target: Target) -> bool:

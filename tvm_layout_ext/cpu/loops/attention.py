@@ -17,7 +17,7 @@ from ...kernel.stages import shape_of
 from ...kernel.vector_math import exp_of_negative
 from ..machine import Machine
 from ..microkernels import Microkernel, Tile
-from .tile import Place, Rows, TileProduct
+from .tile import Place, Rows, TileProduct, prefetch
 
 _LOWEST = tirx.const(-3.4028234e38, "float32")
 
@@ -43,6 +43,9 @@ class AttentionLoops:
         self.batch, self.queries, self.heads, self.features = shape_of(self.q)
         _, self.keys, self.shared_heads, self.values = shape_of(self.v)
         height, width = tile
+        self.fetches_ahead = not isinstance(self.keys, int) or (
+            self.keys * self.shared_heads * (self.features + self.values) * 4 > machine.level2 // 2
+        )
         # The scores of a block stay in the first-level cache.
         self.block = max(machine.level1 * 3 // 4 // (width * 4) // height, 1) * height
         self.value_tiles = -(-self.values // height)
@@ -201,6 +204,15 @@ class AttentionLoops:
                 ]
             )
 
+        def one_key(key: Expr) -> tirx.Stmt:
+            # The CPU does not foresee rows that lie so far apart.
+            shared, ahead = head // (self.heads // self.shared_heads), []
+            rows = (self.v, self.values, 0), (self.k, self.features, self.block)
+            for buffer, size, later in rows if self.fetches_ahead else ():
+                row = ((b * self.keys + start + key + later) * self.shared_heads + shared) * size
+                ahead += [prefetch(Place(buffer, row), at, level=2) for at in range(0, size, 16)]
+            return emit.sequence([*ahead, self._across(lambda c: exponential(key, c))])
+
         def begin(c: Expr) -> tirx.Stmt:
             return emit.sequence([write(top, c, read(self.largest, c)), write(added, c, _f32(0))])
 
@@ -218,7 +230,7 @@ class AttentionLoops:
                 *map(emit.allocate, (top, added)),
                 self._across(begin),
                 emit.loop(keys, lambda key: self._across(lambda c: track(key, c))),
-                emit.loop(keys, lambda key: self._across(lambda c: exponential(key, c))),
+                emit.loop(keys, one_key),
                 self._across(end),
             ]
         )

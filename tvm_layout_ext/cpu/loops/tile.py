@@ -8,6 +8,7 @@ import tvm
 from tvm import tirx
 from tvm.ir import Expr, Var
 
+from ...compat import llvm_import
 from ...ir.tensor import Extent, int64
 from ...kernel import emit
 from ...kernel.addresses import read, write
@@ -44,9 +45,16 @@ def _vector(dtype: str, lanes: int) -> str:
     return f"{dtype}x{lanes}" if lanes > 1 else dtype
 
 
+def _held(dtype: str) -> str:
+    """TVM would widen a local bfloat16."""
+    return "uint16" if dtype == "bfloat16" else dtype
+
+
 def _load(to: Place, source: Place, count: int) -> tirx.Stmt:
     """Copies a vector, and widens it if `to` is wider."""
     dtype = str(to.buffer.dtype)
+    if dtype == _held(str(source.buffer.dtype)) != source.buffer.dtype:
+        return write(*to, tirx.reinterpret(_vector(dtype, count), read(*source, count)), count)
     if source.buffer.dtype == "bfloat16":  # TVM 0.26 widens it only before vectorizing
         return emit.vector(
             count,
@@ -119,6 +127,8 @@ class TileProduct:
                 ),
             )
 
+        if self.kernel.imports:
+            begin = llvm_import(self.kernel.imports, begin)
         return emit.sequence(
             [
                 *map(emit.allocate, [*totals, starts]),
@@ -140,8 +150,10 @@ class TileProduct:
         kernel, lanes = self.kernel, self.kernel.lanes
         width = lanes * kernel.depth
         weights, factor = (
-            emit.array(len(totals) * width, kernel.left if kernel.depth == 1 else kernel.right),
-            emit.array(width, kernel.left),
+            emit.array(
+                len(totals) * width, _held(kernel.left if kernel.depth == 1 else kernel.right)
+            ),
+            emit.array(width, _held(kernel.left)),
         )
 
         def weight(v: Expr) -> tirx.Stmt:
@@ -189,7 +201,7 @@ class TileProduct:
         else:
             word = tirx.reinterpret(f"int{kernel.depth * tvm.DataType(kernel.left).bits}", terms)
             spread = tirx.reinterpret(
-                _vector(kernel.left, width), tirx.Broadcast(word, kernel.lanes)
+                _vector(_held(kernel.left), width), tirx.Broadcast(word, kernel.lanes)
             )
         loading = _load(Place(factor), Place(self.left.buffer, at), kernel.depth)
         return emit.sequence([loading, write(factor, 0, spread, width)])
@@ -201,19 +213,19 @@ class TileProduct:
         # Narrow vectors read a line in several steps, which hides their stream from the CPU.
         if many > 1 and self.kernel.lanes * 4 < _CACHE_LINE:
             for at in range(0, many * per_step, line):
-                yield _prefetch(self.right, step * per_step + _LINES_AHEAD * line + at, level=1)
+                yield prefetch(self.right, step * per_step + _LINES_AHEAD * line + at, level=1)
         if self.ahead is not None:
             panel, share, shares, usual = self.ahead
             line = _CACHE_LINE // tvm.DataType(str(panel.buffer.dtype)).itemsize
             lines = -(-many * per_step // (usual * line))
             pace = tirx.min(int64(lines * line // many), (per_step + shares - 1) // shares)
             for index in range(lines):
-                yield _prefetch(
+                yield prefetch(
                     panel, (share * self.runs * self.run + step) * pace + index * line, level=2
                 )
 
 
-def _prefetch(place: Place, offset: Extent, level: int) -> tirx.Stmt:
+def prefetch(place: Place, offset: Extent, level: int) -> tirx.Stmt:
     """No address is invalid for it."""
     address = tirx.address_of(read(place.buffer, place.offset + offset))
     for_reading, as_data = 0, 1

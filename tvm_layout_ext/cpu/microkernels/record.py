@@ -39,6 +39,7 @@ class Microkernel:
     depth: int = 1
     largest: float = math.inf  # the largest weight for which a step is exact
     scratch: int = 0  # registers that a step needs besides its operands
+    imports: str = ""  # LLVM IR that `step` calls
 
     def tile(self, machine: Machine, rows: Extent, columns: Extent) -> Tile:
         """The register tile that takes the fewest cycles for a result of this size."""

@@ -35,7 +35,8 @@ def _describe(
     data, weight, total = (tensor(x).dtype for x in (*call.args, call))
     operator = "matmul" if op_name(call) == "relax.matmul" else "convolution"
     largest = max(int(values.max()), -int(values.min())) if weight == "int8" else math.inf
-    for left, right in (data, weight), (total, weight), (total, total):
+    first = weight if weight == "bfloat16" else data  # a dot product is worth rounding the data
+    for left, right in (first, weight), (total, weight), (total, total):
         if kernel := microkernels.choose(machine, left, right, total, run, largest):
             tile = kernel.tile(machine, math.prod(tensor(call).shape[:-1]), columns)
             return Product(operator, kernel.name, tile, groups)
