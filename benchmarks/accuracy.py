@@ -1,7 +1,10 @@
-"""The error of 16-bit logits with pretrained weights, beside PyTorch's autocast.
+"""The error of 16-bit and 8-bit logits with pretrained weights, beside PyTorch's autocast.
 
 python benchmarks/accuracy.py
 """
+
+import tempfile
+from pathlib import Path
 
 import models
 import timm
@@ -26,14 +29,29 @@ def main() -> None:
     def error(logits: torch.Tensor) -> str:
         return f"{models.error(list(logits.float().numpy()), list(want.numpy())):.2%}"
 
-    models.print_header("type", "AutoCast", "PyTorch autocast")
+    models.print_header("type", "`compile`", "AutoCast", "PyTorch autocast")
     with torch.no_grad():
         want = net(batch)
         for dtype in "float16", "bfloat16":
             (ours,) = Runner(mod, tle.compile(mod, dtype=dtype))(batch.numpy())
+            cast = tle.optimize(mod, dtype=dtype)
+            (planned,) = Runner(cast, tle.compile(cast))(batch.numpy())
             with torch.autocast("cpu", getattr(torch, dtype)):
                 theirs = net(batch)
-            models.print_row(dtype, error(torch.from_numpy(ours)), error(theirs))
+            errors = [error(torch.from_numpy(logits)) for logits in (ours, planned)]
+            models.print_row(dtype, *errors, error(theirs))
+
+    # Calibrated on other views than those that it is judged by.
+    others = [photo.rotate(180), photo.crop((0, 200, 300, 500)), photo.crop((200, 50, 500, 450))]
+    samples = torch.stack([*map(prepare, others), torch.randn(3, 224, 224)])
+    with tempfile.TemporaryDirectory() as folder:
+        wide, narrow = Path(folder, "wide.onnx"), Path(folder, "narrow.onnx")
+        torch.onnx.export(net, (batch,), wide, external_data=False, verbose=False)
+        models.quantize(wide, narrow, [samples.numpy()])
+        session = tle.Session(narrow)
+        (ours,) = session.run(None, {session.get_inputs()[0].name: batch.numpy()})
+    models.print_row("8 bits", error(torch.from_numpy(ours)), "", "")
+    print("\nSame top class in 8 bits:", (ours.argmax(1) == want.numpy().argmax(1)).tolist())
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -37,17 +38,19 @@ MODELS = {
     "vit_small_patch16_224": ("timm", IMAGE),
     "whisper_encoder": ("transformers", (1, 80, 3000)),
     "distilgpt2": ("transformers", (1, 128)),
+    "distilgpt2_token": ("transformers", (1, 1)),
 }
 
 
 def _origin(name: str) -> tuple[str, tuple[int, ...]]:
     """Any other name is taken for a timm classifier."""
-    return MODELS.get(name, ("timm", IMAGE))
+    return MODELS.get(name.removesuffix("_int8"), ("timm", IMAGE))
 
 
 def inputs(name: str) -> list[np.ndarray]:
     if len(shape := _origin(name)[1]) == 2:
-        return [np.random.default_rng(0).integers(1, 9999, shape)]
+        tokens = np.random.default_rng(0).integers(1, 9999, shape)
+        return [tokens, tokens * 0 + 1, tokens * 0] if name == "minilm_int8" else [tokens]
     image = np.random.default_rng(0).standard_normal(_origin(name)[1], dtype="float32")
     return [image, np.array([4, 8]), np.array([36, 56])] if name == "crop" else [image]
 
@@ -66,7 +69,7 @@ def _network(name: str) -> tuple[Any, tuple[Any, ...]]:
 
     source, shape = _origin(name)
     if source == "transformers":
-        return nets.Pretrained(name.removesuffix("_free")).eval(), tuple(
+        return nets.Pretrained(name.removesuffix("_free").removesuffix("_token")).eval(), tuple(
             map(torch.from_numpy, inputs(name))
         )
     make: dict[str, Callable[[str], Any]] = {
@@ -103,12 +106,28 @@ def _crop() -> onnx.ModelProto:
     return model
 
 
+def quantize(source: Path, result: Path, images: list[np.ndarray]) -> None:
+    """Q/DQ pairs, per channel and with unsigned activations."""
+    from onnxruntime import quantization
+
+    feeds = ({onnx.load(source).graph.input[0].name: image} for image in images)
+    reader = SimpleNamespace(get_next=lambda: next(feeds, None))
+    unsigned = quantization.QuantType.QUInt8
+    quantization.quantize_static(source, result, reader, per_channel=True, activation_type=unsigned)
+
+
 def onnx_file(name: str) -> Path:
+    if name == "minilm_int8":
+        from huggingface_hub import hf_hub_download
+
+        return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"))
     path = CACHE / f"{name}.onnx"
     if not path.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
         if name == "crop":
             onnx.save(_crop(), path)
+        elif name.endswith("_int8"):
+            quantize(onnx_file(name.removesuffix("_int8")), path, inputs(name))
         else:
             import torch
 
@@ -149,6 +168,17 @@ def session(name: str, threads: int = 1, optimized: Path | None = None) -> Calla
     runtime = onnxruntime.InferenceSession(onnx_file(name), options)
     feed = dict(zip([given.name for given in runtime.get_inputs()], inputs(name), strict=True))
     return lambda: runtime.run(None, feed)
+
+
+def as_defined(name: str) -> list[np.ndarray]:
+    """Without ONNX Runtime's rewrites, whose 8-bit kernels saturate on a CPU that lacks VNNI."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    runtime = onnxruntime.InferenceSession(onnx_file(name), options)
+    names = [given.name for given in runtime.get_inputs()]
+    return runtime.run(None, dict(zip(names, inputs(name), strict=True)))
 
 
 def openvino_session(name: str, threads: int = 1) -> Callable[[], list]:

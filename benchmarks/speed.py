@@ -25,10 +25,12 @@ from tvm_layout_ext.pipeline import read_target
 GROUPS = {
     "CNNs": ["resnet18", "resnet50", "mobilenet_v2", "convnext_tiny", "resnet18_free"],
     "transformers": ["minilm", "vit_small_patch16_224", "whisper_encoder", "distilgpt2"],
+    "8 bits": ["resnet18_int8", "mobilenet_v2_int8", "minilm_int8"],
 }
 PEERS = {"ONNX Runtime": models.session, "OpenVINO": models.openvino_session}
 ALONE, OURS, NARROW = "TVM alone", "float32", ["float16", "bfloat16"]
-ROUNDS, SECONDS_PER_TURN = 5, 0.15
+UNQUANTIZED = "unquantized"
+ROUNDS, SECONDS_PER_TURN = 9, 0.1
 # Holds the peers to the instructions of an older CPU. ONNX Runtime has no such switch.
 AVX2_ONLY = {"ONEDNN_MAX_CPU_ISA": "AVX2"}
 
@@ -44,18 +46,20 @@ def peak_megabytes() -> float:
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
+def model_of(name: str, variant: str) -> str:
+    return name.removesuffix("_int8") if variant == UNQUANTIZED else name
+
+
 def build(name: str, variant: str, cpu: str | None, folder: Path) -> tuple[float, float]:
     """Seconds until the model can be called, and the peak memory that this adds."""
-    mod, target = (
-        tle.load(models.onnx_file(name)),
-        read_target(cpu and {"kind": "llvm", "mcpu": cpu}),
-    )
+    mod = tle.load(models.onnx_file(model_of(name, variant)))
+    target = read_target(cpu and {"kind": "llvm", "mcpu": cpu})
     start, before = time.perf_counter(), peak_megabytes()
     if variant == ALONE:
         with tle.stock():
             executable = tvm.compile(mod, target)
     else:
-        executable = tle.compile(mod, target, variant)
+        executable = tle.compile(mod, target, variant if variant in NARROW else None)
     added = peak_megabytes() - before
     executable.export_library(str(folder / f"{variant}.so"))  # LLVM generates its code here
     return time.perf_counter() - start, added
@@ -65,7 +69,10 @@ def runner(name: str, variant: str, folder: Path) -> Callable[[], Any]:
     if variant in PEERS:
         return PEERS[variant](name, int(os.environ["TVM_NUM_THREADS"]))
     machine = relax.VirtualMachine(tvm.runtime.load_module(folder / f"{variant}.so"), tvm.cpu())
-    main, args = machine["main"], [tvm.runtime.tensor(x) for x in models.inputs(name)]
+    main, args = (
+        machine["main"],
+        [tvm.runtime.tensor(x) for x in models.inputs(model_of(name, variant))],
+    )
     return lambda keep=machine: [main(*args).numpy()]
 
 
@@ -92,8 +99,9 @@ def race(name: str, variants: list[str], folder: Path) -> tuple[dict[str, float]
                 run()
                 turn.append(time.perf_counter() - start)
             times[variant] += turn
-    error = models.error(outputs[OURS], outputs["ONNX Runtime"])
-    assert error < 1e-4, (name, error)
+    error = models.error(outputs[OURS], models.as_defined(name))
+    # One flipped rounding in a quantized model moves all that follows it.
+    assert error < (0.1 if name.endswith("_int8") else 1e-4), (name, error)
     return {variant: statistics.median(each) for variant, each in times.items()}, error
 
 
@@ -120,16 +128,19 @@ def draw(path: str, ratios: dict[str, list[float]]) -> None:
 
 def measure(name: str, options: argparse.Namespace, folder: Path) -> tuple[list[float], list[str]]:
     """The ratios at 1 and 2 threads, and the other cells of the model's row."""
-    variants = [OURS, *NARROW * options.narrow]
-    built = {
-        variant: isolated(1, build, name, variant, options.cpu, folder) for variant in variants
-    }
+    is_quantized = name.endswith("_int8")
+    variants = [OURS, *([UNQUANTIZED] if is_quantized else NARROW * options.narrow)]
+    built = {v: isolated(1, build, name, v, options.cpu, folder) for v in variants}
     races = [isolated(threads, race, name, variants, folder) for threads in (1, 2)]
     peers = [name for name in PEERS if not (options.cpu and name == "ONNX Runtime")]
     fastest = [min(peers, key=times.__getitem__) for times, _ in races]
     ratios = [times[OURS] / times[peer] for (times, _), peer in zip(races, fastest, strict=True)]
     cells = [" / ".join(dict.fromkeys(fastest)), f"{max(error for _, error in races):.0e}"]
-    cells += [f"{races[0][0][variant] / races[0][0][OURS]:.2f}" for variant in variants[1:]]
+    times = races[0][0]
+    cells += [f"{times[OURS] / times[UNQUANTIZED]:.2f}" if is_quantized else ""]
+    cells += [
+        "" if is_quantized else f"{times[v] / times[OURS]:.2f}" for v in NARROW * options.narrow
+    ]
     if options.costs:
         alone, _ = isolated(1, build, name, ALONE, options.cpu, folder)
         ours, theirs = (
@@ -157,7 +168,14 @@ def main() -> None:
     os.environ.update(AVX2_ONLY if options.cpu else {})
     costs = ["compile time", "compile memory", "MiB to run"] * options.costs
     models.print_header(
-        "model", "1 thread", "2 threads", "faster peer", "error", *NARROW * options.narrow, *costs
+        "model",
+        "1 thread",
+        "2 threads",
+        "faster peer",
+        "error",
+        "over float32",
+        *NARROW * options.narrow,
+        *costs,
     )
     for name in options.names:
         with tempfile.TemporaryDirectory() as folder:

@@ -81,7 +81,7 @@ def test_every_kind_of_kernel(dtype, target, cpu, tolerance):
     kinds = {kind for f in kernels.values() for kind in f.attrs.get(KINDS, "").split()}
     assert kinds == {"convolution", "depthwise", "matmul", "reduction", "elementwise"}
     assert any("attention" in name for name in kernels)
-    assert dtype != "float32" or any("patches" in name for name in kernels)
+    assert any("patches" in name for name in kernels)
     got = run_executable(pipeline.generate(lowered, job, graph.mod), graph.inputs, cpu)
     assert_close(got, want, tolerance)
 

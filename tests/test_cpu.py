@@ -1,11 +1,12 @@
 """Each schedule rule against the unscheduled kernel, on awkward shapes."""
 
 import math
+import sys
 
 import numpy as np
 import pytest
 import tvm
-from support import DISTINCT, Graph, assert_close, symbol
+from support import DISTINCT, Graph, assert_close, assert_rewrites, symbol
 from test_kernels import AVX2, AVX512, NEON
 from test_plan_layout import ControlFlow, control_flow_inputs
 from test_rules import all_cases
@@ -13,12 +14,15 @@ from tvm import relax, te
 from tvm.relax import op
 from tvm.relax.op import nn
 from tvm.s_tir import dlight
+from tvm.script import ir as I
+from tvm.script import relax as R
 from tvm.target import Target
 
 import tvm_layout_ext as tle
 from tvm_layout_ext import cpu
 from tvm_layout_ext.cpu.machine import host_target
 from tvm_layout_ext.ir.runner import Runner
+from tvm_layout_ext.simplify import narrow_weights
 
 LAST = {"data_layout": "NHWC", "kernel_layout": "HWIO"}
 
@@ -163,6 +167,46 @@ def network(g):
 def test_narrow_types(dtype, tolerance):
     graph = Graph(network)
     assert_close(compiled(graph, dtype=dtype), graph.run(), tolerance)
+
+
+def test_only_weights_are_narrowed_and_only_those_that_fit():
+    fitting, large = (relax.const(np.full((4, 3), n, "float32")) for n in (0.5, 1e6))
+    narrow = relax.const(np.full((4, 3), 0.5, "float16"))
+
+    @I.ir_module
+    class Before:
+        @R.function
+        def main(x: R.Tensor((2, 4), "float32")):
+            with R.dataflow():
+                a = R.matmul(x, fitting)
+                b = R.matmul(x, large)
+                y = R.add(a, b)
+                R.output(y)
+            return y
+
+    @I.ir_module
+    class After:
+        @R.function
+        def main(x: R.Tensor((2, 4), "float32")):
+            with R.dataflow():
+                a = R.matmul(x, narrow, out_dtype="float32")
+                b = R.matmul(x, large)
+                y = R.add(a, b)
+                R.output(y)
+            return y
+
+    assert_rewrites(lambda mod: narrow_weights(mod, "float16"), Before, After)
+
+
+def test_a_library_reads_its_weights_in_place(tmp_path):
+    graph = Graph(lambda g: op.matmul(g.conv((1, 40, 3, 50), 33), g.const(50, 70)))
+    (folder := tmp_path / 'a "b" ü').mkdir()
+    executable = tle.compile(graph.mod)
+    want = Runner(graph.mod, executable)(graph.inputs)
+    executable.export_library(str(folder / "model.so"), workspace_dir=str(folder))
+    library = tvm.runtime.load_module(folder / "model.so")
+    assert library["as_text"]().count("call  layout_ext_weight") == 2 * (sys.platform == "linux")
+    assert_close(Runner(graph.mod, library)(graph.inputs), want, 0)
 
 
 def test_the_registered_pipeline():

@@ -131,14 +131,16 @@ def test_tiles_fit_the_registers(target):
         assert (tile.rows + 1) * tile.columns // kernel.lanes < machine.registers
 
 
-def test_long_sums_are_blocked():
+@pytest.mark.parametrize(("dtype", "tolerance"), [(None, 1e-4), ("float16", 1e-3)])
+def test_long_sums_are_blocked(dtype, tolerance):
     graph = Graph(
         lambda g: [
             g.emit(op.matmul(g.input(29, 6144), g.const(6144, 100))),
             g.conv((1, 700, 5, 5), 70, 3, strides=2),
         ]
     )
-    assert_close(Runner(graph.mod, tle.compile(graph.mod))(graph.inputs), graph.run())
+    got = Runner(graph.mod, tle.compile(graph.mod, dtype=dtype))(graph.inputs)
+    assert_close(got, graph.run(), tolerance)
 
 
 @pytest.mark.parametrize("size", [2, 4])

@@ -82,37 +82,40 @@ def _padded(graph: Builder, x: Expr, zero: Expr, widths: list[int]) -> Expr:
     return graph.emit(op.nn.pad(x - zero, widths) + zero)  # both wrap around
 
 
+def _operands(
+    call: relax.Call, weight: np.ndarray, run: int, machine: Machine
+) -> tuple[str, str, int]:
+    """The types of the data and of the weight, and how many channels one step takes."""
+    if not shares_data(call):  # LLVM multiplies these in 16 bits
+        return "uint8", "int16", 1
+    largest = int(np.abs(weight).max())
+    kernels = (microkernels.choose(machine, *types, "int32", run, largest) for types in _OPERANDS)
+    return next(((k.left, k.right, k.depth) for k in kernels if k), ("int16", "int16", 1))
+
+
 def _sums(
     graph: Builder, call: relax.Call, data: Data, weight: np.ndarray, machine: Machine
 ) -> Expr:
-    def converted(dtype: str) -> tuple[Expr, Expr]:
-        return graph.once((data[:2], dtype), lambda: _converted(graph, data, dtype))
-
-    if not shares_data(call):
-        return _multiply(call, converted("int16")[0], weight, "int32")
-    is_matmul, channels = op_name(call) == "relax.matmul", tensor(data.values).shape[-1]
+    require(isinstance(tensor(data.values).shape[-1], int), "the count of its channels is free")
+    is_matmul = op_name(call) == "relax.matmul"
     axis = 0 if is_matmul else call.attrs.kernel_layout.replace("O", "").index("I")
-    require(isinstance(channels, int), "the count of its channels is free")
     # Channels can be added to fill a step, but not inside groups.
-    run = weight.shape[axis] if _groups(call) > 1 else 0
-    largest = int(np.abs(weight).max())
-    kernels = (microkernels.choose(machine, *types, "int32", run, largest) for types in _OPERANDS)
-    left, depth = next(((k.left, k.depth) for k in kernels if k), ("int16", 1))
-    added, sides = -weight.shape[axis] % depth, [] if is_matmul else list(call.attrs.padding)
-    weight = np.pad(weight, [(0, added * (each == axis)) for each in range(weight.ndim)])
-    around = [side for pair in zip(sides, sides[len(sides) // 2 :], strict=False) for side in pair]
-    widths = [*around, 0, added]
-    values, zero = converted(left)
-    if left == "int16" and not added:
-        return _multiply(call, values, weight, "int32")
-    values = _padded(graph, values, zero, [0] * (2 * values.ty.ndim - len(widths)) + widths)
-    attrs = {} if is_matmul else {"padding": [0] * len(sides)}
-    if left == "int16":
-        return _multiply(call, values, weight, "int32", **attrs)
+    left, right, depth = _operands(call, weight, weight.shape[axis] * (_groups(call) > 1), machine)
+    values, zero = graph.once((data[:2], left), lambda: _converted(graph, data, left))
+    added, is_centred, attrs = -weight.shape[axis] % depth, graph.number(zero) == 0, {}
+    if added or not is_centred:
+        sides = [] if is_matmul else list(call.attrs.padding)
+        pairs = zip(sides, sides[len(sides) // 2 :], strict=False)
+        widths = [*(side for pair in pairs for side in pair), 0, added]
+        values = _padded(graph, values, zero, [0] * (2 * values.ty.ndim - len(widths)) + widths)
+        weight = np.pad(weight, [(0, added * (each == axis)) for each in range(weight.ndim)])
+        attrs = {} if is_matmul else {"padding": [0] * len(sides)}
+    if right == "int8":
+        sums = _with_bytes(graph, call, values, weight, "int32", **attrs)
+    else:
+        sums = _multiply(call, values, weight, "int32", **attrs)
     totals = from_numpy(weight.reshape(-1, weight.shape[-1]).sum(0, "int32"))
-    offsets = graph.emit(op.astype(zero, "int32") * totals)
-    sums = _with_bytes(graph, call, values, weight, "int32", **attrs)
-    return sums if graph.number(zero) == 0 else sums - offsets
+    return sums if is_centred else sums - graph.emit(op.astype(zero, "int32") * totals)
 
 
 def _in_integers(machine: Machine) -> Rule:

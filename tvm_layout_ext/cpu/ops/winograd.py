@@ -19,7 +19,8 @@ from ..microkernels import Microkernel, choose
 _WEIGHT_BYTES_PER_CYCLE = 4  # from memory
 _CYCLES_PER_POINT = 6  # to transform one vector of one point of a patch, either way
 _LEAST_GAIN = 1.25  # for which the larger weight and the rounding are worth it
-_USUAL_PIXELS = 128 * 128 * 16  # times the channels, where an image's size is free
+# Where an image's size is free, its side times its channels is taken to be as in most networks.
+_USUAL_SIDE = 56 * 64
 
 
 def _patches(call: relax.Call, size: int) -> list[Extent]:
@@ -49,7 +50,7 @@ def best_size(machine: Machine, call: relax.Call, weight: np.ndarray, direct: Pr
     if weight.shape[:-2] != (3, 3) or steps != {1} or inputs % kernel.lanes:
         return 0
     batch, *sides, _ = tensor(call).shape
-    usual = max(math.isqrt(_USUAL_PIXELS // inputs) * 64 // max(inputs, 64), 7)
+    usual = max(_USUAL_SIDE // max(inputs, 64), 7)
     batch, sides = (
         batch if isinstance(batch, int) else 1,
         [n if isinstance(n, int) else usual for n in sides],
