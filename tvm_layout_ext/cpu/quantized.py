@@ -164,7 +164,9 @@ def _times(graph: Builder, x: Expr, factor: float) -> Expr:
     if graph.constants.is_constant(x) and name != DEQUANTIZE:
         return x * number
     if name == DEQUANTIZE:
-        return with_args(call, [call.args[0], call.args[1] * number, call.args[2]])
+        return with_args(
+            call, [call.args[0], op.astype(call.args[1], "float32") * number, call.args[2]]
+        )
     require(graph.uses[x] <= 1, "it has other readers")
     if name in ("relax.add", "relax.subtract", "relax.nn.relu"):
         return with_args(call, [_times(graph, arg, factor) for arg in call.args])

@@ -39,6 +39,10 @@ def is_single(x: relax.Expr) -> bool:
     return tensor(x).is_static and tensor(x).elements == 1
 
 
+def _is_whole(x: relax.Expr) -> bool:
+    return "int" in tensor(x).dtype
+
+
 def output_axis(call: relax.Call) -> int:
     """Of a product's weight."""
     return 1 if op_name(call) == "relax.matmul" else call.attrs.kernel_layout.index("O")
@@ -70,7 +74,7 @@ def data_of(call: relax.Call, source: Source) -> Data:
         fits = limits.min <= to_numpy(zero).item() <= limits.max
     else:
         fits = tensor(zero).dtype == tensor(values).dtype
-    if not fits:
+    if not fits or not _is_whole(zero):
         raise Decline("its zero point lies outside the type of its data")
     return Data(values, zero, scale)
 
@@ -89,9 +93,13 @@ def weight_of(call: relax.Call, source: Source) -> Weight:
     parts = list(weight.args) if is_scaled else [weight]
     if not all(isinstance(part, Constant) for part in parts):
         raise Decline("its weight is no constant")
+    if any(x.is_empty for x in tensors([*call.args, call])):
+        raise Decline("it is empty")
     if name == "relax.matmul" and weight.ty.ndim != 2:
         raise Decline("its weight is no matrix")
-    if tensor(parts[0]).dtype not in (BYTES if is_scaled else ("int32",)):
+    if tensor(parts[0]).dtype not in (BYTES if is_scaled else ("int32",)) or not _is_whole(
+        parts[-1]
+    ):
         raise Decline("its weight is not in 8 bits")
     if tensor(call).dtype != ("float32" if is_scaled else "int32"):
         raise Decline(f"its result is {tensor(call).dtype}")
@@ -105,12 +113,15 @@ def weight_of(call: relax.Call, source: Source) -> Weight:
         raise Decline("its weight is not in 8 bits")
     if is_scaled and np.abs(columns).sum(0, "int64").max() * 255 >= 2**31:
         raise Decline("its sums could overflow int32")
-    return Weight(centred.astype("int16"), scale)
+    return Weight(centred.astype("int16"), None if scale is None else scale.astype("float32"))
 
 
 def quantized_region(func: relax.Function) -> set[relax.Var]:
     """The results that a dequantize feeds, and those from a product on that feed a quantize."""
-    bindings = [b for b in all_bindings(func) if tensors([b.var])]
+    bindings = list(all_bindings(func))
+    if not any(op_name(b.value) in (QUANTIZE, DEQUANTIZE) for b in bindings):
+        return set()
+    bindings = [b for b in bindings if tensors([b.var])]
     dequantized = {b.var for b in bindings if op_name(b.value) == DEQUANTIZE}
     region, leading = set(dequantized), set[relax.Var]()
     for binding in reversed(bindings):

@@ -80,7 +80,9 @@ def before_dequantizing(graph: Builder, call: relax.Call) -> relax.Expr:
     pair, dtypes = pairs[0], {tensor(p.args[0]).dtype for p in pairs}
     require(len(dtypes) == 1 and dtypes <= set(BYTES), "its data is not of one 8-bit type")
     require(all(_are_alike(graph, pair, other) for other in pairs[1:]), "the scales differ")
-    require(all(t.dtype == tensor(pair).dtype and t.rank for t in tensors([call])), "it is no data")
+    require(
+        all(t.dtype == tensor(pair).dtype and t.rank > 0 for t in tensors([call])), "it is no data"
+    )
     require(attribute(name, "FLegalize"), "TVM may have no 8-bit kernel for it")
     if name in SELECTING.operators:
         scale = graph.constants.array(pair.args[1])
