@@ -343,6 +343,12 @@ def test_bad_inputs_are_errors_at_run_time(onnx_model, inputs, message, load):
         ("y = Relu <strength = 2> (x)", {}, r"'y' \(Relu\): its attribute strength=2"),
         ("y = Gemm <strength = 2> (x, x)", {}, r"'y' \(Gemm\): its attribute strength=2"),
         ("a, y = MaxPool <kernel_shape = [1, 1]> (x)", {}, "its output 1"),
+        (
+            """y = AveragePool <kernel_shape = [2, 2], strides = [2, 2], dilations = [2, 2],
+            ceil_mode = 1, count_include_pad = 1> (x)""",
+            {},
+            "disagree on the divisor",
+        ),
         ("y = Squeeze (x)", {}, "give `shapes`"),
         (
             "y = MaxPool <kernel_shape = [3, 3]> (x)",
@@ -398,10 +404,7 @@ def test_a_seeded_part_of_onnxs_node_tests(load):
             for v in [*case.model.graph.input, *case.model.graph.output]
         }
         <= types
-        and not any(
-            word in case.name
-            for word in ("expanded", "training", "random", "bernoulli", "dilations_large")
-        )
+        and not any(word in case.name for word in ("expanded", "training", "random", "bernoulli"))
     ]
     right = 0
     for case in np.random.default_rng(0).choice(plain, 40, replace=False):

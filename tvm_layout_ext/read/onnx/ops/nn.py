@@ -138,9 +138,15 @@ def _rounds_up(ceil_mode: int, attributes: dict[str, Any]) -> bool:
 def average_pool(
     node: Node, x: Expr, *, ceil_mode: int = 0, count_include_pad: int = 0, **rest: Any
 ) -> Expr:
-    return windows.average_pool(
-        node.graph, x, sliding(x, **rest), _rounds_up(ceil_mode, rest), bool(count_include_pad)
-    )
+    window, rounds_up = sliding(x, **rest), _rounds_up(ceil_mode, rest)
+    # ONNX's reference counts what overhangs the padding; ONNX Runtime and PyTorch do not. Without
+    # dilations, which PyTorch lacks, the exporter settles what is meant.
+    if rounds_up and count_include_pad and set(window.dilations) != {1}:
+        raise Decline(
+            "with dilations, ceil_mode and count_include_pad together, ONNX and ONNX Runtime "
+            "disagree on the divisor; pad explicitly, or set count_include_pad=0"
+        )
+    return windows.average_pool(node.graph, x, window, rounds_up, bool(count_include_pad))
 
 
 @converts("LpPool")
