@@ -21,6 +21,7 @@ from .signature import Decline, Layouts
 from .value import Layout
 
 Wave = dict[Step, Placement]
+Offered = dict[Step, list[Layouts]]
 
 # Bounds the work per call, which keeps the time linear.
 MOST_WAVES_PER_CALL = 8
@@ -55,7 +56,12 @@ def _seeds(plan: LayoutPlan) -> Iterator[tuple[Step, Placement]]:
         yield step, step.node.as_written
 
 
-def _spread(plan: LayoutPlan, start: Step, placement: Placement, is_full: set[Step]) -> Wave:
+def _has_room(offered: list[Layouts], placement: Placement) -> bool:
+    """The first waves flood a connected graph, so as much room again is kept for new layouts."""
+    return len(offered) < MOST_WAVES_PER_CALL * (1 if placement.layouts in offered else 2)
+
+
+def _spread(plan: LayoutPlan, start: Step, placement: Placement, offered: Offered) -> Wave:
     """Where two paths disagree about a call, the larger tensor decides."""
     wave: Wave = {}
     queue: list[tuple[int, int, Value, Layout]] = []
@@ -74,24 +80,22 @@ def _spread(plan: LayoutPlan, start: Step, placement: Placement, is_full: set[St
         _, _, value, layout = heapq.heappop(queue)
         for port in plan.ports[value]:
             step = port.step
-            if step in plan.flexible and step not in wave and step not in is_full:
+            if step in plan.flexible and step not in wave:
                 with contextlib.suppress(Decline):
-                    take(step, adopt(port, layout))
+                    if _has_room(offered[step], adopted := adopt(port, layout)):
+                        take(step, adopted)
     return wave
 
 
 def waves(plan: LayoutPlan) -> list[Wave]:
     found: list[Wave] = []
-    offered: dict[Step, list[Layouts]] = collections.defaultdict(list)
-    is_full: set[Step] = set()
+    offered: Offered = collections.defaultdict(list)
     for start, placement in _seeds(plan):
-        if start in is_full or placement.layouts in offered[start]:
+        if placement.layouts in offered[start] or not _has_room(offered[start], placement):
             continue
-        found.append(_spread(plan, start, placement, is_full))
+        found.append(_spread(plan, start, placement, offered))
         for step, taken in found[-1].items():
             offered[step].append(taken.layouts)
-            if len(offered[step]) >= MOST_WAVES_PER_CALL:
-                is_full.add(step)
     return found
 
 
