@@ -232,8 +232,7 @@ CASES = [
          "last odd blocked"),
     Case("resize2d", lambda g, x, *_: op.image.resize2d(x, (6, 7)), "swapped odd"),
     Case("resize3d", lambda g, x, *_: op.image.resize3d(_video(x), (3, 4, 5)), "swapped odd"),
-    Case("grid_sample", lambda g, x, n, *_: op.image.grid_sample(x, g.const(n, 2, 4, 6)),
-         "swapped odd"),
+    Case("grid_sample", lambda g, x, n, *_: op.image.grid_sample(x, g.const(n, 2, 4, 6))),
     Case("roi_align", lambda g, x, *_: op.vision.roi_align(x, _rois(), (2, 3), 1.0),
          "swapped odd blocked", runs=not tvm.__version__.startswith("0.26")),
 ]

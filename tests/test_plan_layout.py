@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 import tvm
@@ -23,6 +25,7 @@ from tvm.script import relax as R
 
 import tvm_layout_ext as tle
 from tvm_layout_ext.compat import Constant
+from tvm_layout_ext.ir.runner import Runner, random_inputs
 
 PlanLayout = tle.transform.PlanLayout
 LAST, FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
@@ -88,6 +91,46 @@ def test_a_model_from_tensorflow_ends_with_no_transposes(shape):
 def test_own_permutations_cancel_without_any_convolution():
     graph = Graph(lambda g: op.permute_dims(op.abs(op.permute_dims(g.input(*EQUAL), LAST)), FIRST))
     assert not calls(planned(graph), "permute_dims")
+
+
+def test_a_late_layout_is_tried_after_many_have_spread_over_the_graph():
+    def body(g):
+        orders = list(itertools.permutations(range(4)))[:12]
+        parts = [op.permute_dims(g.input(*EQUAL), order) for order in orders]
+        total = g.emit(op.sum(op.concat(parts), [1, 2, 3]))
+        return op.abs(op.permute_dims(op.stack([total, total])))
+
+    (stack,) = calls(planned(Graph(body)), "stack")
+    assert stack.attrs.axis == 1
+
+
+def test_the_heads_of_deformable_attention_are_sampled_where_they_lie():
+    @I.ir_module
+    class Before:
+        @R.function
+        def main(x: R.Tensor((5, 6, 3, 4), "float32"), grid: R.Tensor((3, 2, 7, 2), "float32")):
+            with R.dataflow():
+                heads = R.permute_dims(x, [2, 3, 0, 1])
+                points = R.image.grid_sample(heads, grid)
+                total = R.sum(points, [3])
+                y = R.permute_dims(total, [2, 0, 1])
+                R.output(y)
+            return y
+
+    @I.ir_module
+    class After:
+        @R.function
+        def main(x: R.Tensor((5, 6, 3, 4), "float32"), grid: R.Tensor((3, 2, 7, 2), "float32")):
+            with R.dataflow():
+                points = R.image.grid_sample(x, grid, layout="HWNC")
+                total = R.sum(points, [1])
+                y = total
+                R.output(y)
+            return y
+
+    assert_rewrites(PlanLayout("channels_last"), Before, After)
+    inputs = random_inputs(Before)
+    assert_close(Runner(Before, tle.compile(Before))(inputs), run(Before, *inputs))
 
 
 def test_a_channel_shuffle_costs_one_copy():

@@ -116,7 +116,8 @@ def _pad(call: relax.Call) -> Requirements:
 
 
 def _grid_sample(call: relax.Call) -> Requirements:
-    return _agree("its batch extents", *(operand.shape[:1] for operand in tensors(call.args)))
+    batch = _by_letter(call.attrs.layout, call.args[0])["N"]
+    return _agree("its batch extents", [batch], tensor(call.args[1]).shape)
 
 
 def _topk(call: relax.Call) -> Requirements:

@@ -12,7 +12,7 @@ from .nn import letters, spatial
 _SUPPORTED = {
     "relax.image.resize2d": r"NHWC|NCHW(\d+c)?",
     "relax.image.resize3d": r"NDHWC|NCDHW(\d+c)?",
-    "relax.image.grid_sample": r"NHWC|NCHW(\d+c)?|NCDHW",
+    "relax.image.grid_sample": r"[NCHW]{4}|NCHW\d+c|NCDHW",
     "relax.vision.roi_align": r"NHWC|NCHW",
 }
 
