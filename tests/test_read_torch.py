@@ -154,6 +154,15 @@ def test_a_model_stored_in_float16(tmp_path):
     check(tmp_path, net, torch.rand(1, 3, 80, 80).half(), tolerance=2e-2)
 
 
+def test_a_boolean_mask_costs_no_cast(tmp_path):
+    net = Net(lambda x: F.scaled_dot_product_attention(x, x, x, x[..., :6] > 0.5))
+    x = torch.randn(1, 2, 6, 8)
+    x[:, :, 0] = 0  # this query sees no key
+    check(tmp_path, net, x)
+    report = tle.explain(tle.load(tmp_path / "net.pt2"), dtype="float16")
+    assert {cast.type for cast in report.casts} == {"float32[1, 2, 6, 8]"}
+
+
 def test_a_branch(tmp_path):
     net = Net(lambda x: torch.cond(x.sum() > 0, lambda y: y.cos(), lambda y: y * 2, (x,)))
     check(tmp_path, net, torch.ones(3, 2), -torch.ones(5, 2), free=[0])

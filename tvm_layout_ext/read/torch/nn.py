@@ -84,9 +84,11 @@ def attention(
         scores = scores + op.where(is_seen, like(q, 0), never)
     if attn_mask is None:
         return op.matmul(op.nn.softmax(scores, -1), v)
-    bias = op.where(attn_mask, like(q, 0), never) if dtype_of(attn_mask) == "bool" else attn_mask
-    bias = cast(graph, bias, dtype)
-    is_blind = op.less(op.max(op.astype(op.not_equal(bias, never), dtype), -1, True), like(q, 1))
+    if dtype_of(attn_mask) == "bool":
+        is_seen, bias = attn_mask, op.where(attn_mask, like(q, 0), never)
+    else:
+        is_seen = op.not_equal(bias := cast(graph, attn_mask, dtype), never)
+    is_blind = op.less(op.max(op.astype(is_seen, dtype), -1, True), like(q, 1))
     # A query that sees no key gives zeros.
     return op.where(is_blind, like(q, 0), op.matmul(op.nn.softmax(scores + bias, -1), v))
 
