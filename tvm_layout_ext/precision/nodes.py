@@ -127,7 +127,8 @@ def read_node(
         return Node(Role.WIDE, REASONS.get((name, policy), "its policy is never"))
     if WIDE not in operands or set(results) != {WIDE}:
         return Node(Role.WIDE, "it does not compute float32 from float32")
-    if all(ref.value.is_free for ref in step.operands):
+    is_static = all(value.tensor.is_static for value in step.results)
+    if is_static and all(ref.value.is_free for ref in step.operands):
         return Node(Role.WIDE, "it reads only constants")
     if step.binding.var in settings.quantized:
         return Node(Role.WIDE, "it lies in a quantized region")
