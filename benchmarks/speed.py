@@ -11,7 +11,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -130,7 +130,10 @@ def measure(name: str, options: argparse.Namespace, folder: Path) -> tuple[list[
     """The ratios at 1 and 2 threads, and the other cells of the model's row."""
     is_quantized = name.endswith("_int8")
     variants = [OURS, *([UNQUANTIZED] if is_quantized else NARROW * options.narrow)]
-    built = {v: isolated(1, build, name, v, options.cpu, folder) for v in variants}
+    with ThreadPoolExecutor(2) as pool:
+        wanted = [*[ALONE] * options.costs, *variants]
+        costs = pool.map(lambda v: isolated(1, build, name, v, options.cpu, folder), wanted)
+        built = dict(zip(wanted, costs, strict=True))
     races = [isolated(threads, race, name, variants, folder) for threads in (1, 2)]
     peers = [name for name in PEERS if not (options.cpu and name == "ONNX Runtime")]
     fastest = [min(peers, key=times.__getitem__) for times, _ in races]
@@ -142,13 +145,12 @@ def measure(name: str, options: argparse.Namespace, folder: Path) -> tuple[list[
         "" if is_quantized else f"{times[v] / times[OURS]:.2f}" for v in NARROW * options.narrow
     ]
     if options.costs:
-        alone, _ = isolated(1, build, name, ALONE, options.cpu, folder)
         ours, theirs = (
             isolated(1, memory, name, variant, folder) for variant in (OURS, "ONNX Runtime")
         )
         weights = models.onnx_file(name).stat().st_size / 2**20
         cells += [
-            f"{built[OURS][0] / alone:.1f}",
+            f"{built[OURS][0] / built[ALONE][0]:.1f}",
             f"{built[OURS][1] / weights:.1f}",
             f"{ours:.0f} / {theirs:.0f}",
         ]

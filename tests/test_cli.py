@@ -116,7 +116,7 @@ FOREIGN = '{"kind":"llvm","mtriple":"riscv64-linux-gnu"}'
         ("net.onnx --inputs text.json", "no whole .npz"),
         ("net.onnx --inputs other.npz", "but the model takes 'x'"),
         ("net.onnx --inputs small.npz", "is float32[1, 8], but"),
-        ("huge.onnx --verify --dtype float16", "Leave out --dtype"),
+        ("fine.onnx --verify --dtype float16", "Leave out --dtype"),
     ],
 )
 def test_failures_name_the_remedy_and_keep_the_output(command, monkeypatch, arguments, message):
@@ -125,8 +125,12 @@ def test_failures_name_the_remedy_and_keep_the_output(command, monkeypatch, argu
     files = {"empty.onnx": b"", "cut.onnx": whole[:300], "number.json": b"1", "old.so": b"old"}
     files |= dict.fromkeys(["text.onnx", "text.json", "text.pt2"], b"some text")
     files["custom.onnx"] = model("float[1] x", "float[1] y", "y = Unheard (x)").SerializeToString()
-    huge = between_convolutions("c = Mul (a, big) b = Mul (c, big)", big=np.float32(6e4))
-    files["huge.onnx"] = huge.SerializeToString()
+    # The two weights round to the same float16.
+    close = np.float32([[1.0001, 1]])
+    nodes = "p = MatMul (x, w) a, b = Split <axis = 1, num_outputs = 2> (p)"
+    nodes += " d = Sub (a, b) y = Mul (d, big)"
+    fine = model("float[4,1] x", "float[4,1] y", nodes, w=close, big=np.float32(1e4))
+    files["fine.onnx"] = fine.SerializeToString()
     for name, content in files.items():
         Path(name).write_bytes(content)
     os.link("net.onnx", "link.onnx")

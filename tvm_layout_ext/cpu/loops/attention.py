@@ -17,7 +17,7 @@ from ...kernel.stages import shape_of
 from ...kernel.vector_math import exp_of_negative
 from ..machine import Machine
 from ..microkernels import Microkernel, Tile
-from .tile import Place, Rows, TileProduct, prefetch
+from .tile import Place, Rows, TileProduct, prefetch_lines
 
 _LOWEST = tirx.const(-3.4028234e38, "float32")
 
@@ -210,7 +210,7 @@ class AttentionLoops:
             rows = (self.v, self.values, 0), (self.k, self.features, self.block)
             for buffer, size, later in rows if self.fetches_ahead else ():
                 row = ((b * self.keys + start + key + later) * self.shared_heads + shared) * size
-                ahead += [prefetch(Place(buffer, row), at, level=2) for at in range(0, size, 16)]
+                ahead.append(prefetch_lines(Place(buffer, row), size))
             return emit.sequence([*ahead, self._across(lambda c: exponential(key, c))])
 
         def begin(c: Expr) -> tirx.Stmt:

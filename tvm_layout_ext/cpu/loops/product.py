@@ -9,20 +9,21 @@ import math
 from dataclasses import dataclass, replace
 from functools import partial
 
+import tvm
 from tvm import tirx
 from tvm.ir import Expr, Var
 
 from ...compat import Load, loaded_buffer
 from ...ir.extents import is_same, simplify
-from ...ir.tensor import Extent, equals, int64, substitute
+from ...ir.tensor import Extent, equals, estimate_elements, int64, substitute
 from ...kernel import addresses, emit
 from ...kernel.nests import Extents, Nest, without_cast
-from ...kernel.stages import variables
+from ...kernel.stages import find_all, variables
 from ..blocking import block
 from ..descriptions import Product
 from ..machine import Machine
 from ..microkernels import choose
-from .tile import Ahead, Place, Rows, TileProduct
+from .tile import Ahead, Place, Rows, TileProduct, prefetch_lines
 
 
 def strides(load: Load, axes: Extents) -> list[Extent]:
@@ -97,6 +98,10 @@ def epilogue(
     )
 
 
+def _is_alike(a: Var, b: Var) -> bool:
+    return len(a.shape) == len(b.shape) and all(map(is_same, a.shape, b.shape))
+
+
 class ProductLoops:
     def __init__(self, nest: Nest, product: Product, machine: Machine) -> None:
         assert nest.accumulation is not None
@@ -128,6 +133,11 @@ class ProductLoops:
         self.wide = choose(machine, left, left, total) if is_narrow and is_shared else None
         sizes = self.count, self.strips, self.runs, self.run
         self.blocking = block(machine, self.wide or self.kernel, self.tile, *sizes, bool(self.wide))
+        # The result and a residual: a strip of theirs is too short for the CPU to foresee.
+        whole = [nest.buffer, *map(loaded_buffer, find_all(Load, nest.value))]
+        size = estimate_elements(nest.axes.values()) * tvm.DataType(nest.buffer.dtype).itemsize
+        is_far = not self.batch and (size > machine.level2 // 2 or not isinstance(self.count, int))
+        self.far = [b for b in dict.fromkeys(whole) if is_far and _is_alike(b, nest.buffer)]
         self.strip_size = self.runs * self.terms.run * self.tile.columns
 
     def statement(self) -> tirx.Stmt:
@@ -228,8 +238,16 @@ class ProductLoops:
                 later = replace(product, kernel=self.wide, right=Place(widened))
                 leading = replace(product, widened=widened)
                 adding = tirx.IfThenElse(t < 1, leading.statement(), later.statement())
+            stride = self.nest.axes[self.column]
+            fetching = emit.loop(
+                height * bool(self.far),
+                lambda r: emit.sequence(
+                    prefetch_lines(Place(b, ((first + t) * height + r) * stride + start), width)
+                    for b in self.far
+                ),
+            )
             return emit.sequence(
-                [adding, emit.when([p >= panels - 1] if panels > 1 else [], ending)]
+                [fetching, adding, emit.when([p >= panels - 1] if panels > 1 else [], ending)]
             )
 
         return emit.sequence(

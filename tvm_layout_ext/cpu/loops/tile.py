@@ -213,22 +213,28 @@ class TileProduct:
         # Narrow vectors read a line in several steps, which hides their stream from the CPU.
         if many > 1 and self.kernel.lanes * 4 < _CACHE_LINE:
             for at in range(0, many * per_step, line):
-                yield prefetch(self.right, step * per_step + _LINES_AHEAD * line + at, level=1)
+                yield _prefetch(self.right, step * per_step + _LINES_AHEAD * line + at, level=1)
         if self.ahead is not None:
             panel, share, shares, usual = self.ahead
             line = _CACHE_LINE // tvm.DataType(str(panel.buffer.dtype)).itemsize
             lines = -(-many * per_step // (usual * line))
             pace = tirx.min(int64(lines * line // many), (per_step + shares - 1) // shares)
             for index in range(lines):
-                yield prefetch(
+                yield _prefetch(
                     panel, (share * self.runs * self.run + step) * pace + index * line, level=2
                 )
 
 
-def prefetch(place: Place, offset: Extent, level: int) -> tirx.Stmt:
+def _prefetch(place: Place, offset: Extent, level: int) -> tirx.Stmt:
     """No address is invalid for it."""
     address = tirx.address_of(read(place.buffer, place.offset + offset))
     for_reading, as_data = 0, 1
     return tirx.Evaluate(
         tirx.call_intrin("void", "tirx.prefetch", address, for_reading, 4 - level, as_data)
     )
+
+
+def prefetch_lines(place: Place, count: int) -> tirx.Stmt:
+    """So many elements, into the second-level cache."""
+    line = _CACHE_LINE // tvm.DataType(str(place.buffer.dtype)).itemsize
+    return emit.sequence(_prefetch(place, at, level=2) for at in range(0, count, line))
