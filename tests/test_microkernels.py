@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 import tvm
 from emulation import arm, run_executable
-from support import Graph, calls
+from support import Graph, assert_close, calls, symbol
 from tvm import relax
 from tvm.relax import op
 from tvm.target import Target
 
+import tvm_layout_ext as tle
 from tvm_layout_ext import pipeline
 from tvm_layout_ext.compat import constant_data
 from tvm_layout_ext.cpu.descriptions import Product
@@ -32,6 +33,7 @@ ROWS = {
     "pmaddubsw256": (x86("haswell"), r"vpmaddubsw\s.*%ymm"),
     "pmaddwd512": (x86("skylake-avx512"), r"vpmaddwd\s.*%zmm"),
     "pmaddwd256": (x86("haswell"), r"vpmaddwd\s.*%ymm"),
+    "dpbf16ps": (x86("znver4"), r"vdpbf16ps\s.*%zmm"),
     "bfdot": (arm("bf16"), r"bfdot\s+v\d+\.4s"),
     "sdot": (arm("dotprod"), r"sdot\s+v\d+\.4s"),
 }
@@ -116,3 +118,19 @@ def test_a_microkernel_on_awkward_shapes_and_extreme_values(name, tmp_path):
     else:
         pytest.skip("this CPU lacks its instructions")
     np.testing.assert_array_equal(got, want)
+
+
+@pytest.mark.parametrize("name", ["dpbf16ps", pytest.param("bfdot", marks=pytest.mark.arm)])
+def test_float32_data_is_rounded_for_a_dot_product(name):
+    def body(g):
+        x = g.given(g.random(2, 6, 9, 7), [symbol("n"), 6, 9, 7])
+        padded = g.conv(op.nn.relu(g.conv(x, 10, 3, padding=1)), 21, 2, padding=1)
+        return [padded, op.matmul(g.input(5, 18), g.const(18, 35))]
+
+    graph, (target, instruction) = Graph(body), ROWS[name]
+    executable = tle.compile(graph.mod, target, "bfloat16")
+    assert re.search(instruction, executable.mod.imports[0].inspect_source("asm"))
+    if architecture(target) == "aarch64":
+        assert_close(run_executable(executable, graph.inputs), graph.run(), 3e-2)
+    elif runs_here(target):
+        assert_close(Runner(graph.mod, executable)(graph.inputs), graph.run(), 3e-2)

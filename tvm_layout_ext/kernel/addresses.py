@@ -70,9 +70,24 @@ def at_position(node: Expr | tirx.Stmt, axes: dict[Var, Extent], index: Expr) ->
     return substitute(merge_axes(node, axes, index), apart)
 
 
+def held(dtype: object) -> str:
+    """TVM would widen a local bfloat16, so it is held as bits."""
+    return str(dtype).replace("bfloat16", "uint16")
+
+
+def _from_bits(bits: Expr) -> Expr:
+    return tirx.reinterpret(str(bits.ty).replace("uint16", "bfloat16"), bits)
+
+
+def _to_bits(value: Expr) -> Expr:
+    """Of a scalar bfloat16, which TVM computes as a float32."""
+    word = tirx.reinterpret("uint32", value.astype("float32"))
+    return (word >> tirx.const(16, "uint32")).astype("uint16")
+
+
 def flatten(body: tirx.Stmt, temporaries: Sequence[Var]) -> tirx.Stmt:
     """Allocates them with one axis. TVM would shrink the others to the indices that it sees."""
-    flat = {old: emit.array(math.prod(shape_of(old)), old.dtype) for old in temporaries}
+    flat = {old: emit.array(math.prod(shape_of(old)), held(old.dtype)) for old in temporaries}
 
     def index(buffer: Var, indices: Sequence[Expr]) -> Expr:
         *outer, last = indices or [int64(0)]
@@ -84,15 +99,17 @@ def flatten(body: tirx.Stmt, temporaries: Sequence[Var]) -> tirx.Stmt:
 
     def load(old: Load) -> Expr:
         buffer = loaded_buffer(old)
-        return flat[buffer][index(buffer, old.indices)] if buffer in flat else old
+        if buffer not in flat:
+            return old
+        new = flat[buffer][index(buffer, old.indices)]
+        return _from_bits(new) if buffer.dtype == "bfloat16" else new
 
     def store(old: tirx.BufferStore) -> tirx.Stmt:
         buffer = old.buffer
-        return (
-            emit.store(flat[buffer], [index(buffer, old.indices)], old.value)
-            if buffer in flat
-            else old
-        )
+        if buffer not in flat:
+            return old
+        value = _to_bits(old.value) if buffer.dtype == "bfloat16" else old.value
+        return emit.store(flat[buffer], [index(buffer, old.indices)], value)
 
     body = tvm_ffi.structural_map(body, [(Load, load), (tirx.BufferStore, store)]) if flat else body
     # TVM also shrinks one to what its loops reach, and that size is negative if they are empty.

@@ -11,7 +11,7 @@ from tvm.ir import Expr, Var
 from ...compat import llvm_import
 from ...ir.tensor import Extent, int64
 from ...kernel import emit
-from ...kernel.addresses import read, write
+from ...kernel.addresses import held, read, write
 from ..microkernels import Microkernel, Tile
 
 _CACHE_LINE = 64
@@ -45,15 +45,10 @@ def _vector(dtype: str, lanes: int) -> str:
     return f"{dtype}x{lanes}" if lanes > 1 else dtype
 
 
-def _held(dtype: str) -> str:
-    """TVM would widen a local bfloat16."""
-    return "uint16" if dtype == "bfloat16" else dtype
-
-
 def _load(to: Place, source: Place, count: int) -> tirx.Stmt:
     """Copies a vector, and widens it if `to` is wider."""
     dtype = str(to.buffer.dtype)
-    if dtype == _held(str(source.buffer.dtype)) != source.buffer.dtype:
+    if dtype == held(str(source.buffer.dtype)) != source.buffer.dtype:
         return write(*to, tirx.reinterpret(_vector(dtype, count), read(*source, count)), count)
     if source.buffer.dtype == "bfloat16":  # TVM 0.26 widens it only before vectorizing
         return emit.vector(
@@ -151,9 +146,9 @@ class TileProduct:
         width = lanes * kernel.depth
         weights, factor = (
             emit.array(
-                len(totals) * width, _held(kernel.left if kernel.depth == 1 else kernel.right)
+                len(totals) * width, held(kernel.left if kernel.depth == 1 else kernel.right)
             ),
-            emit.array(width, _held(kernel.left)),
+            emit.array(width, held(kernel.left)),
         )
 
         def weight(v: Expr) -> tirx.Stmt:
@@ -201,7 +196,7 @@ class TileProduct:
         else:
             word = tirx.reinterpret(f"int{kernel.depth * tvm.DataType(kernel.left).bits}", terms)
             spread = tirx.reinterpret(
-                _vector(_held(kernel.left), width), tirx.Broadcast(word, kernel.lanes)
+                _vector(held(kernel.left), width), tirx.Broadcast(word, kernel.lanes)
             )
         loading = _load(Place(factor), Place(self.left.buffer, at), kernel.depth)
         return emit.sequence([loading, write(factor, 0, spread, width)])

@@ -5,32 +5,35 @@ from tvm.ir import Expr
 
 from .record import Microkernel
 
-_BFDOT = """
-declare <4 x float> @llvm.aarch64.neon.bfdot.v4f32.v8bf16(<4 x float>, <8 x bfloat>, <8 x bfloat>)
-define linkonce_odr <4 x float> @layout_ext_bfdot(<4 x float> %sums, <8 x i16> %a, <8 x i16> %b) {
-  %left = bitcast <8 x i16> %a to <8 x bfloat>
-  %right = bitcast <8 x i16> %b to <8 x bfloat>
-  %result = call <4 x float> @llvm.aarch64.neon.bfdot.v4f32.v8bf16(
-    <4 x float> %sums, <8 x bfloat> %left, <8 x bfloat> %right)
-  ret <4 x float> %result
-}
+_ON_BITS = """
+declare {sums} @llvm.{intrinsic}({sums}, {pairs}, {pairs})
+define linkonce_odr {sums} @layout_ext_{name}({sums} %sums, {bits} %a, {bits} %b) #0 {{
+  %left = bitcast {bits} %a to {pairs}
+  %right = bitcast {bits} %b to {pairs}
+  %result = call {sums} @llvm.{intrinsic}({sums} %sums, {pairs} %left, {pairs} %right)
+  ret {sums} %result
+}}
+attributes #0 = {{ alwaysinline }}
 """
 
 
-def _bfdot(sums: Expr, left: Expr, right: Expr) -> Expr:
-    return tirx.call_pure_extern(sums.ty, "layout_ext_bfdot", sums, left, right)
+def _pairs(name: str, features: str, lanes: int, intrinsic: str) -> Microkernel:
+    def step(sums: Expr, left: Expr, right: Expr) -> Expr:
+        return tirx.call_pure_extern(sums.ty, f"layout_ext_{name}", sums, left, right)
+
+    code = _ON_BITS.format(
+        name=name,
+        intrinsic=intrinsic,
+        sums=f"<{lanes} x float>",
+        pairs=f"<{2 * lanes} x bfloat>",
+        bits=f"<{2 * lanes} x i16>",
+    )
+    types = "bfloat16", "bfloat16", "float32"
+    return Microkernel(name, *types, frozenset(features.split()), lanes, step, 2, imports=code)
 
 
 MICROKERNELS = [
-    Microkernel(
-        "bfdot",
-        "bfloat16",
-        "bfloat16",
-        "float32",
-        frozenset({"bf16"}),
-        4,
-        _bfdot,
-        depth=2,
-        imports=_BFDOT,
-    )
+    # Only AMD has sse4a. Intel's cores put their bfloat16 speed into AMX, not this instruction.
+    _pairs("dpbf16ps", "avx512bf16 sse4a", 16, "x86.avx512bf16.dpbf16ps.512"),
+    _pairs("bfdot", "bf16", 4, "aarch64.neon.bfdot.v4f32.v8bf16"),
 ]

@@ -3,7 +3,7 @@
 import math
 
 import numpy as np
-from tvm import relax, te, topi
+from tvm import relax, te
 from tvm.ir import Expr
 
 from ...compat import Constant
@@ -51,8 +51,10 @@ def _packed_element(
     return packed(group, column // width, term // depth, column % width, term % depth)
 
 
-def _as_left(data: te.Tensor, product: Product) -> te.Tensor:
-    return data if data.dtype == product.kernel.left else topi.cast(data, product.kernel.left)
+def _left(bb: relax.BlockBuilder, call: relax.Call, product: Product) -> relax.Expr:
+    """An operator of its own, so that it fuses with what produces the data."""
+    data, dtype = call.args[0], product.kernel.left
+    return data if tensor(data).dtype == dtype else bb.emit(relax.op.astype(data, dtype))
 
 
 def lower_matmul(machine: Machine, bb: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
@@ -63,16 +65,18 @@ def lower_matmul(machine: Machine, bb: relax.BlockBuilder, call: relax.Call) -> 
     product = _describe(machine, call, weight, columns, terms)
 
     def matmul(data: te.Tensor, packed: te.Tensor) -> te.Tensor:
-        k, left = te.reduce_axis((0, terms), "k"), _as_left(data, product)
+        k = te.reduce_axis((0, terms), "k")
 
         def element(*index: Expr) -> Expr:
             right = _packed_element(packed, product, columns, k, index[-1])
-            return te.sum(left(*index[:-1], k).astype(dtype) * right.astype(dtype), axis=k)
+            return te.sum(data(*index[:-1], k).astype(dtype) * right.astype(dtype), axis=k)
 
         return te.compute([*data.shape[:-1], columns], element, "matmul", attrs=product.as_attrs())
 
     return bb.call_te(
-        matmul, call.args[0], from_numpy(product.kernel.pack(weight[None], product.tile))
+        matmul,
+        _left(bb, call, product),
+        from_numpy(product.kernel.pack(weight[None], product.tile)),
     )
 
 
@@ -99,8 +103,10 @@ def lower_convolution(machine: Machine, bb: relax.BlockBuilder, call: relax.Call
                 term = term * extents[letter] + tap[letter]
             return _packed_element(packed, product, columns, term, tap["O"])
 
-        return convolve(call, _as_left(data, product), extents, read, product.as_attrs())
+        return convolve(call, data, extents, read, product.as_attrs())
 
     return bb.call_te(
-        convolution, call.args[0], from_numpy(product.kernel.pack(by_group, product.tile))
+        convolution,
+        _left(bb, call, product),
+        from_numpy(product.kernel.pack(by_group, product.tile)),
     )

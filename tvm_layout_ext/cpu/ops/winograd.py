@@ -63,6 +63,8 @@ def best_size(machine: Machine, call: relax.Call, weight: np.ndarray, direct: Pr
         products = (
             math.ceil(count / rows) * rows * points * inputs * math.ceil(outputs / kernel.lanes) / 2
         )
+        if kernel.left == "bfloat16" and not size:  # Winograd's products are in float32
+            products /= kernel.depth
         changes = count * points * (inputs + outputs) / kernel.lanes * _CYCLES_PER_POINT
         busy = max(products, points * inputs * outputs * 4 / kernel.depth / _WEIGHT_BYTES_PER_CYCLE)
         return (busy + changes) * _LEAST_GAIN if size else busy
