@@ -37,6 +37,7 @@ def python(*arguments, folder=None):
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if samples(p, "python")], ids=lambda p: p.stem)
+@pytest.mark.sweep
 def test_the_samples_run(page, tmp_path):
     nodes = "a = Conv <strides = [8, 8]> (x, w) b = Relu (a) y = Softmax <axis = 1> (b)"
     weight = np.random.default_rng(0).standard_normal((4, 3, 3, 3), "float32") / 4
@@ -49,6 +50,7 @@ def test_the_samples_run(page, tmp_path):
     assert "tvm-layout-ext" in python("samples.py", folder=tmp_path)
 
 
+@pytest.mark.sweep
 def test_the_example_prints_the_report_in_the_docs():
     # It folds a threaded kernel before explain forks, so this also shows that the fork is safe.
     printed = python(ROOT / "examples" / "three_operators.py")

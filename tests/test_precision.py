@@ -77,6 +77,7 @@ def test_mended_faults(name, rewrite):
     ],
     ids=["tvm", "float16", "bfloat16"],
 )
+@pytest.mark.sweep
 def test_every_operator_compiles_behind_a_narrow_convolution(rewrite):
     def body(g):
         # Eighths and an identity kernel, so that narrowing the data changes no value.
@@ -176,6 +177,7 @@ def crop(g, x):
         ("dynamic_strided_slice", crop),
     ],
 )
+@pytest.mark.sweep
 def test_the_three_are_narrow_between_convolutions_and_wide_before_the_output(name, operator):
     channels = 1 if name == "gather_elements" else 8
     between = Graph(lambda g: g.conv(operator(g, g.conv(DISTINCT)), channels))

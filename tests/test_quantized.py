@@ -59,6 +59,7 @@ def test_moving_operators_work_on_the_bytes():
 
 
 @pytest.mark.parametrize(("shape", "per_axis"), [(DISTINCT, False), (EQUAL, True)])
+@pytest.mark.sweep
 def test_every_moving_operator_gives_the_same_values(shape, per_axis):
     def body(g):
         scale = relax.const(np.linspace(0.01, 0.02, 8, dtype="float32")) if per_axis else SCALE

@@ -123,6 +123,7 @@ def data_layouts(mod):
 layouts = st.sampled_from(list(LAYOUTS.values()))
 
 
+@pytest.mark.sweep
 @given(graphs(), layouts)
 def test_convert_layout_keeps_the_values(graph, layouts):
     graph.check(relax.transform.ConvertLayout(layouts))

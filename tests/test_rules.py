@@ -42,6 +42,7 @@ def all_cases(shape):
     + [(EQUAL, layout, driver) for layout in ("odd", "blocked") for driver in DRIVERS]
     + [(EQUAL, "last", DRIVERS[0])],
 )
+@pytest.mark.sweep
 def test_values(shape, layout, driver):
     graph, owners, want = all_cases(shape)
     after = driver(LAYOUTS[layout])(graph.mod)
