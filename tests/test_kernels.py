@@ -4,7 +4,7 @@ import re
 
 import pytest
 import tvm
-from support import Graph, assert_close, symbol
+from support import Graph, assert_close, calls, symbol
 from tvm import tirx
 from tvm.relax import op
 from tvm.relax.op import nn
@@ -156,3 +156,11 @@ def test_winograd(shape, size, monkeypatch):
 
     graph = Graph(body)
     assert_close(Runner(graph.mod, tle.compile(graph.mod))(graph.inputs), graph.run())
+
+
+def test_a_weight_is_packed_without_a_permuted_copy():
+    graph = Graph(lambda g: inverted(g, is_free=False))
+    job = pipeline.Job.of("channels_last", None, target=AVX2)
+    planned = pipeline.run(graph.mod, job, "planning the layout")
+    layouts = [call.attrs.kernel_layout for call in calls(planned, "nn.conv2d")]
+    assert layouts == ["OIHW", "HWIO", "OIHW"]  # a depthwise one is read as it lies

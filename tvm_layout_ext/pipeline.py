@@ -22,7 +22,14 @@ from .layout.requests import Requests, read_requests
 from .precision.autocast import auto_cast, read_settings
 from .precision.nodes import Settings
 from .precision.plan import CastPlan
-from .simplify import copy_before_dequantizing, narrow_weights, simplify, tidy, widen
+from .simplify import (
+    copy_before_dequantizing,
+    narrow_weights,
+    read_weights_in_place,
+    simplify,
+    tidy,
+    widen,
+)
 
 PIPELINE_NAME = "layout_ext"
 TargetLike: TypeAlias = Target | str | dict[str, Any] | None
@@ -63,7 +70,8 @@ def _on_cpu(name: str, run: Callable[[tvm.IRModule, Target], tvm.IRModule]) -> S
 
 
 def _plan_layout(mod: tvm.IRModule, job: Job) -> tvm.IRModule:
-    return tidy(copy_before_dequantizing(plan_layout(mod, job.requests, job.on_plan)))
+    mod = copy_before_dequantizing(plan_layout(mod, job.requests, job.on_plan))
+    return tidy(read_weights_in_place(mod) if job.is_for_cpu else mod)
 
 
 def _plan_precision(mod: tvm.IRModule, job: Job) -> tvm.IRModule:

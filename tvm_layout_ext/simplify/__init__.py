@@ -20,6 +20,7 @@ from .rules import (
     raising,
     shapes,
     slices,
+    weights,
     widening,
 )
 
@@ -71,6 +72,11 @@ def rewrite_quantized(mod: tvm.IRModule, rules: Sequence[Rule]) -> tvm.IRModule:
 
 def copy_before_dequantizing(mod: tvm.IRModule) -> tvm.IRModule:
     return rewrite_quantized(mod, quantized.COPY_RULES)
+
+
+def read_weights_in_place(mod: tvm.IRModule) -> tvm.IRModule:
+    mod = relax.transform.CanonicalizeBindings()(mod)
+    return relax.transform.DeadCodeElimination()(rewrite(mod, [weights.read_weight_in_place]))
 
 
 def narrow_weights(mod: tvm.IRModule, dtype: str) -> tvm.IRModule:
