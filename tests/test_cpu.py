@@ -250,3 +250,14 @@ def test_vector_math():
         want = np.exp(x), 1 / (1 + np.exp(-exact)), np.tanh(exact), list(map(math.erf, exact))
     for got, expected in zip(compiled(graph), want, strict=True):
         np.testing.assert_allclose(got, expected, rtol=2e-6, atol=2e-38)
+
+
+def test_sine_and_logarithm_of_any_float():
+    bits = np.random.default_rng(0).integers(0, 2**32, 4000, "uint32")
+    special = [0, -0.0, 1, 1e-45, 3.4e38, np.inf, -np.inf, *np.arange(-9, 9) * np.pi / 2]
+    x = np.float32([*bits.view("float32"), *np.linspace(-20, 20, 4001), *special])
+    names = "sin", "cos", "log"
+    graph = Graph(lambda g: (lambda v: [g.emit(getattr(op, n)(v)) for n in names])(g.given(x)))
+    for got, name in zip(compiled(graph), names, strict=True):
+        with np.errstate(all="ignore"):
+            np.testing.assert_allclose(got, getattr(np, name)(x.astype(float)), 1e-6, 2e-38)

@@ -196,10 +196,11 @@ def test_a_transposed_convolution_adds_no_zeros():
 def test_polynomials_under_fast_math():
     x = np.float32([-200, -50, -1, 0, 1, 11, 50, 200] * 2)
     target = {**host_target().export(), "fast-math": True}
+    functions = op.tanh, op.sigmoid, op.sin, lambda v: op.log(op.exp(op.tanh(v)))
     got = compiled(
-        lambda g: (lambda v: [g.emit(op.tanh(v)), g.emit(op.sigmoid(v))])(g.given(x)), target=target
+        lambda g: (lambda v: [g.emit(f(v)) for f in functions])(g.given(x)), target=target
     )
-    assert_close(got, [np.tanh(x), 0.5 + np.tanh(x / 2) / 2], 1e-5)
+    assert_close(got, [np.tanh(x), 0.5 + np.tanh(x / 2) / 2, np.sin(x), np.tanh(x)], 1e-5)
 
 
 def code_size(body):

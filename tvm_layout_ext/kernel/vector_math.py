@@ -26,8 +26,8 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
 
 def _clamp(x: Expr, low: float, high: float) -> Expr:
     """A NaN passes."""
-    above = tirx.Select(_f32(low) > x, _f32(low), x)
-    return let(above, lambda x: tirx.Select(_f32(high) < x, _f32(high), x))
+    least, most = tirx.const(low, x.ty), tirx.const(high, x.ty)
+    return let(tirx.Select(least > x, least, x), lambda x: tirx.Select(most < x, most, x))
 
 
 def _power_of_two(exponent: Expr) -> Expr:
@@ -104,5 +104,57 @@ def _erf(x: Expr) -> Expr:
     return let(fitted, lambda y: _clamp(y, -1, 1))
 
 
+def _log(x: Expr) -> Expr:
+    """log(x) = log(m) + n * ln(2), with m within a factor of sqrt(2) of 1."""
+    is_subnormal, root_of_half = x < _f32(2**-126), 0x3F3504F3
+
+    def series(s: Expr) -> Expr:
+        return s * let(s * s, lambda square: _polynomial(square, [2 / k for k in range(1, 10, 2)]))
+
+    def from_bits(bits: Expr) -> Expr:
+        m = tirx.reinterpret("float32", (bits & 0x7FFFFF) + root_of_half)
+        n = (bits >> 23).astype("float32") - tirx.Select(is_subnormal, _f32(23), _f32(0))
+        return let(let(m, lambda m: (m - 1) / (m + 1)), series) + n * _f32(math.log(2))
+
+    normal = tirx.abs(tirx.Select(is_subnormal, x * _f32(2**23), x))
+    finite = let(tirx.reinterpret("int32", normal) - root_of_half, from_bits)
+    of_positive = tirx.Select(x < _f32(math.inf), finite, x)
+    otherwise = tirx.Select(x >= _f32(0), _f32(-math.inf), _f32(math.nan))
+    return tirx.Select(x > _f32(0), of_positive, otherwise)
+
+
+# 1 / (2 * pi) in pieces of 28 bits, whose products with a float32 are exact in float64.
+_TURNS_PER_RADIAN = [0x28BE60D, 0xB939105, 0x4A7F09D, 0x5F47D4D, 0x377036D, 0x8A5664F]
+
+
+def _sine(x: Expr, phase: float = 0) -> Expr:
+    """`phase` is in turns. Whole turns are dropped piece by piece, so no angle is too large."""
+
+    def fraction(turns: Expr) -> Expr:
+        return let(turns, lambda turns: turns - tirx.nearbyint(turns))
+
+    def series(r: Expr) -> Expr:
+        terms = [(-1) ** k / math.factorial(2 * k + 1) for k in range(6)]
+        return r * let(r * r, lambda square: _polynomial(square, terms))
+
+    def mirrored(turns: Expr) -> Expr:
+        return let(_clamp(turns, -0.25, 0.25), lambda near: near * 2 - turns)
+
+    turns = tirx.const(phase, "float64")
+    for place, piece in enumerate(_TURNS_PER_RADIAN, 1):
+        turns += fraction(x.astype("float64") * tirx.const(piece / 2 ** (28 * place), "float64"))
+    angle = let(fraction(turns), mirrored) * tirx.const(math.tau, "float64")
+    return let(angle.astype("float32"), series)
+
+
 # Each takes a variable.
-FUNCTIONS = {"exp": _exp, "sigmoid": _sigmoid, "tanh": _tanh, "erf": _erf, "isnan": is_nan}
+FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
+    "exp": _exp,
+    "log": _log,
+    "sigmoid": _sigmoid,
+    "tanh": _tanh,
+    "erf": _erf,
+    "sin": _sine,
+    "cos": lambda x: _sine(x, 0.25),
+    "isnan": is_nan,
+}
