@@ -6,6 +6,7 @@ import onnx_models
 import pytest
 from emulation import arm, run_on_arm
 from onnx.reference import ReferenceEvaluator
+from onnxruntime.quantization import quantize_dynamic
 from rule_cases import CASES
 from support import DISTINCT, EQUAL, Graph, assert_close, assert_rewrites, calls, operand_types
 from tvm import relax
@@ -244,3 +245,17 @@ def test_onnx_runtimes_own_operators(tmp_path):
     got = Runner(mod, tle.compile(mod))(inputs)
     for a, b in zip(got, onnx_models.run_in_onnxruntime(model, inputs), strict=True):
         np.testing.assert_allclose(a.astype(int), b.astype(int), 0, 1)
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_a_dynamically_quantized_lstm(tmp_path, per_channel):
+    rng = np.random.default_rng(0)
+    shapes = {"w": (2, 20, 3), "r": (2, 20, 5), "b": (2, 40), "x": (4, 2, 3)}
+    weights = {name: rng.uniform(-1, 1, shape).astype("float32") for name, shape in shapes.items()}
+    x = weights.pop("x")
+    node = 'y = LSTM <hidden_size = 5, direction = "bidirectional"> (x, w, r, b)'
+    model = onnx_models.model("float[n,2,3] x", "float[n,2,2,5] y", node, **weights)
+    quantize_dynamic(model, path := tmp_path / "model.onnx", per_channel=per_channel)
+    assert [node.op_type for node in onnx.load(path).graph.node] == ["DynamicQuantizeLSTM"]
+    want = onnx_models.run_in_onnxruntime(onnx.load(path), [x])
+    assert_close(tle.Session(path).run(None, {"x": x}), want, 0.02)

@@ -22,7 +22,7 @@ from ...parts.values import (
     scalar,
     shape_of,
 )
-from ..node import Node, converts, element_type
+from ..node import MICROSOFT, Node, converts, element_type
 
 
 @converts("Identity")
@@ -177,6 +177,27 @@ def gemm(
     y = op.matmul(op.permute_dims(a) if transA else a, op.permute_dims(b) if transB else b)
     y = y if alpha == 1 else y * like(a, alpha)
     return y if c is None or beta == 0 else y + (c if beta == 1 else c * like(c, beta))
+
+
+@converts("FusedMatMul", MICROSOFT)
+def fused_matmul(
+    _: Node,
+    a: Expr,
+    b: Expr,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
+) -> Expr:
+    def arranged(x: Expr, swaps: int, has_rows_first: int) -> Expr:
+        axes = list(range(x.ty.ndim))
+        axes = [*axes[1:-1], 0, axes[-1]] if has_rows_first else axes
+        return op.permute_dims(x, axes[:-2] + axes[-2:][:: -1 if swaps else 1])
+
+    y = op.matmul(arranged(a, transA, transBatchA), arranged(b, transB, transBatchB))
+    return y if alpha == 1 else y * like(a, alpha)
 
 
 class _Term(NamedTuple):

@@ -25,6 +25,7 @@ from ...parts.values import (
 )
 from ..node import MICROSOFT, Node, converts, element_type
 from .nn import average_pool, convolution
+from .recurrent import recurrent
 from .reduce import softmax
 
 
@@ -276,3 +277,18 @@ def quantized_gemm(
     factor = scalar(node.graph, a_scale, "float32") * b_scale * constant(alpha, "float32")
     y = cast(node.graph, total if bias is None else total + bias, "float32") * factor
     return y if scale is None else _like(node, y, a, scale, zero)
+
+
+@converts("DynamicQuantizeLSTM", MICROSOFT)
+def quantized_lstm(node: Node, x: Expr, w: Expr, r: Expr, *inputs: Any, **rest: Any) -> Any:
+    """The data stays in float. ONNX Runtime rounds it too, in a way that its threads decide."""
+
+    def weight(values: Expr, scale: Expr, zero: Expr) -> Expr:
+        scale, zero = (
+            emit(node.graph, op.reshape(p, [shape_of(p)[0], 1, -1])) for p in (scale, zero)
+        )
+        steps = cast(node.graph, _centred(node, values, zero, 0), "float32")
+        return emit(node.graph, op.permute_dims(steps * scale, [0, 2, 1]))
+
+    weights = weight(w, *inputs[5:7]), weight(r, *inputs[7:])
+    return recurrent(replace(node, operator="LSTM"), x, *weights, *inputs[:5], **rest)
