@@ -168,6 +168,24 @@ GRAPHS = {
         ),
         SEQUENCES,
     ),
+    "extents that are computed in floats": (
+        graph(
+            IMAGE,
+            "a b c d",
+            EXTENTS
+            + """
+            wide = Resize <mode = "nearest"> (x, , up) a = Resize <mode = "linear"> (wide, , down)
+            many = Mul (w, n4) real = Cast <to = 1> (many) part = Mul (real, third)
+            whole = Cast <to = 7> (part) odd = Mod (whole, n2) b = Slice (x, odd, far, n3)
+            root = Sqrt (real) low = Floor (root) few = Cast <to = 7> (low) rows = Tile (part, few)
+            high = Ceil (part) more = Cast <to = 7> (high) cells = Tile (root, more)
+            c = Relu (rows) d = Relu (cells)""",
+            **{"up": np.float32([1, 1, 1, 16]), "down": np.float32([1, 1, 1, 0.3])},
+            third=np.float32(0.3),
+            **NUMBERS,
+        ),
+        IMAGES,
+    ),
     "only the branch taken runs": (
         graph(
             "float[n] x, int64 i, bool flag",
@@ -422,3 +440,12 @@ def test_a_seeded_part_of_onnxs_node_tests(load):
         assert_close(compiled(mod)(inputs), want, 1e-3)
         right += 1
     assert right >= 28
+
+
+@pytest.mark.parametrize("flag", ["transA", "transB", "transBatchA", "transBatchB"])
+def test_fused_matmul(load, flag):
+    node = f"y = com.microsoft.FusedMatMul <alpha = 0.5, {flag} = 1> (a, b)"
+    fused = graph("float[3,3,3,3] a, float[3,3,3,3] b", "y", node)
+    fused.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
+    inputs = [noise(3, 3, 3, 3), noise(3, 3, 3, 3)]
+    assert_close(compiled(load(fused))(inputs), run_in_onnxruntime(fused, inputs))

@@ -376,3 +376,23 @@ def test_a_temporary_of_no_rows():
         return op.where(op.less(x, x), x, const(7, "int64")) * const(0, "int64")
 
     assert compiled(body)[0].shape == (0, 17)
+
+
+def test_an_extent_from_floats_is_no_multiple_of_anything():
+    n = tirx.Var("n", "int64")
+    width = ((n * 16).astype("float32") * tirx.const(0.3, "float32")).astype("int64")
+
+    def body(g):
+        rows = g.emit(op.broadcast_to(g.given(np.float32([[1], [2], [3]])), (3, width)))
+        g.given(np.zeros(7, "float32"), [n])
+        return rows
+
+    assert compiled(body)[0].tolist() == [[1] * 33, [2] * 33, [3] * 33]
+
+
+def test_a_fused_permutation_of_nothing():
+    def body(g):
+        rows = op.take(g.given(np.zeros((2, 0, 4, 8), "uint8")), relax.const([3, 0, 1]), 2)
+        return [g.emit(op.permute_dims(rows, [1, 0, 2, 3]))]
+
+    assert compiled(body)[0].shape == (0, 2, 3, 8)

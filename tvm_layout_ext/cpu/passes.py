@@ -8,6 +8,7 @@ from tvm.relax.backend.cpu_generic import pipeline as generic
 from tvm.target import Target
 
 from ..ir.bindings import all_bindings, functions
+from ..ir.extents import symbols
 from ..ir.memory import misleads_planner
 from ..ir.tensor import op_name, tensors
 from ..kernel.stages import Stage, read_kernel
@@ -40,6 +41,9 @@ def _isolate_odd_kernels(func: tirx.PrimFunc, *_: object) -> tirx.PrimFunc:
     stages = read_kernel(func) if is_usual else None
     is_usual = stages is not None and any(isinstance(stage, Stage) for stage in stages)
     is_usual = is_usual and all(isinstance(b.elem_offset, tirx.IntImm) for b in buffers)
+    # It also confuses symbols that only a value uses, as in `shape_to_tensor`.
+    in_shapes = {s for buffer in buffers for extent in buffer.shape for s in symbols(extent)}
+    is_usual = is_usual and in_shapes.issuperset(p for p in func.params if p.ty == "int64")
     return func if is_usual else func.with_attr("op_pattern", _OPAQUE)
 
 
@@ -61,7 +65,7 @@ def fuse(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
 
 
 def _reshapes_as_views(mod: tvm.IRModule) -> tvm.IRModule:
-    """TVM's search for them may fail on a kernel of free extents, so it is not shown those."""
+    """TVM's search for them may fail on a kernel of free or empty extents, so it is not shown those."""
     kernels = {
         n: f for n, f in mod.functions_items() if isinstance(f, tirx.PrimFunc) and not _is_fixed(f)
     }
@@ -76,7 +80,7 @@ def _reshapes_as_views(mod: tvm.IRModule) -> tvm.IRModule:
 
 def _is_fixed(func: tirx.PrimFunc) -> bool:
     buffers = (param for param in func.params if isinstance(param.ty, tirx.BufferType))
-    return all(isinstance(extent, tirx.IntImm) for buffer in buffers for extent in buffer.shape)
+    return all(isinstance(e, tirx.IntImm) and e.value for buffer in buffers for e in buffer.shape)
 
 
 def schedule(mod: tvm.IRModule, target: Target) -> tvm.IRModule:

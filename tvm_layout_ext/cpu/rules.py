@@ -8,6 +8,7 @@ from tvm.s_tir import dlight
 from tvm.target import Target
 
 from ..compat import Block, BlockRealize
+from ..ir.rounding import hide_floats
 from ..kernel import emit
 from ..kernel.addresses import flatten
 from ..kernel.nests import Nest, read_nests
@@ -81,7 +82,7 @@ class NestRule(dlight.ScheduleRule):
         return None if scheduled is None else s_tir.Schedule(scheduled)
 
     def schedule(self, func: tirx.PrimFunc, machine: Machine) -> tirx.PrimFunc | None:
-        items = read_nests(func) or []
+        items = read_nests(func := hide_floats(func)) or []
         nests = [item for item in items if isinstance(item, Nest)]
         products = [_product(nest, machine) for nest in nests]
         kinds = list(map(kind_of, nests, products))

@@ -17,6 +17,7 @@ from tvm import relax, tirx
 from ..errors import Decline
 from . import extents
 from .operators import static_bounds
+from .rounding import ceiled, floored, truncated
 from .tensor import Extent, op_name, plain, tensor
 
 Evaluator = Callable[..., Any]
@@ -118,7 +119,7 @@ def _safely(function: Evaluator) -> Evaluator:
 
 
 def _floor_divide(a: tvm.ir.Expr, b: tvm.ir.Expr) -> tvm.ir.Expr:
-    return a // b if a.ty == "int64" else tirx.floor(a / b)
+    return a // b if a.ty == "int64" else floored(a / b).astype(a.ty)
 
 
 def _choose(condition: tvm.ir.Expr, a: tvm.ir.Expr, b: tvm.ir.Expr) -> tvm.ir.Expr:
@@ -127,13 +128,13 @@ def _choose(condition: tvm.ir.Expr, a: tvm.ir.Expr, b: tvm.ir.Expr) -> tvm.ir.Ex
 
 # name: (on arrays of numbers, on one element of symbols)
 _ELEMENTWISE: dict[str, tuple[Evaluator, Evaluator | None]] = {
-    "abs": (np.abs, tirx.abs),
+    "abs": (np.abs, lambda x: tirx.max(x, -x)),
     "add": (np.add, operator.add),
     "astype": (lambda x: x, lambda x: x),
-    "ceil": (np.ceil, tirx.ceil),
+    "ceil": (np.ceil, ceiled),
     "divide": (_dividing(_true_or_truncated), _safely(tirx.div)),
     "equal": (np.equal, tirx.EQ),
-    "floor": (np.floor, tirx.floor),
+    "floor": (np.floor, floored),
     "floor_divide": (_dividing(_floored), _safely(_floor_divide)),
     "floor_mod": (
         _dividing(lambda a, b: a - _floored(a, b) * b),
@@ -155,10 +156,9 @@ _ELEMENTWISE: dict[str, tuple[Evaluator, Evaluator | None]] = {
     "multiply": (np.multiply, operator.mul),
     "negative": (np.negative, operator.neg),
     "not_equal": (np.not_equal, tirx.NE),
-    "sqrt": (np.sqrt, tirx.sqrt),
     "subtract": (np.subtract, operator.sub),
     "where": (np.where, _choose),
-    **{name: (getattr(np, name), None) for name in ("cos", "exp", "isnan", "log", "power", "sin")},
+    **{name: (getattr(np, name), None) for name in "cos exp isnan log power sin sqrt".split()},
 }
 _REDUCING = {"prod": "multiply", "sum": "add", "max": "maximum", "min": "minimum"}
 _COMPARISONS = {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
@@ -215,7 +215,10 @@ def _element(name: str, dtypes: list[str], sizes: Sizes, *values: Any) -> Any:
     ]
     if name == "astype" and "int" in dtypes[-1] and dtypes[-1][-2:] not in ("32", "64"):
         return None  # it may wrap
-    result = function(*operands).astype(_symbolic_type(dtypes[-1]))
+    result = function(*operands)
+    if "int" in dtypes[-1] and "float" in str(result.ty):
+        result = truncated(result)
+    result = result.astype(_symbolic_type(dtypes[-1]))
     # The simplifier would cancel floats as if they were exact.
     return result if "float" in dtypes[-1] else extents.simplify(result)
 

@@ -8,6 +8,7 @@ import tvm_ffi
 from tvm import relax, tirx
 
 from ..compat import Analyzer
+from .rounding import hide_floats
 from .tensor import LARGEST_EXTENT, Extent, int64, plain
 
 
@@ -35,7 +36,7 @@ def simplify(expr: Extent) -> Extent:
 def holds(condition: Extent) -> bool:
     """Whether a condition can be proved."""
     if isinstance(condition, tvm.ir.Expr):
-        return bool(_analyzer(condition).can_prove(condition))
+        return bool(_analyzer(condition).can_prove(hide_floats(condition)))
     return bool(condition)
 
 

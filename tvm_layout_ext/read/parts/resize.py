@@ -11,6 +11,7 @@ from tvm.relax import op
 
 from ...errors import Decline
 from ...ir import extents as ex
+from ...ir.rounding import truncated
 from ...ir.tensor import Extent
 from ...simplify.builder import Builder
 from . import moving
@@ -57,7 +58,7 @@ def scaled(extent: Extent, scale: float, dtype: str = "float32") -> Extent:
         return int(np.prod([extent, scale], dtype=dtype))
     if (ratio := Fraction(scale)).denominator <= 64:
         return ex.simplify(extent * ratio.numerator // ratio.denominator)
-    return (extent.astype(dtype) * tirx.const(scale, dtype)).astype("int64")
+    return truncated(extent.astype(dtype) * tirx.const(scale, dtype))
 
 
 def _f32(value: float) -> relax.Expr:

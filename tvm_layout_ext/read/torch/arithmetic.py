@@ -13,6 +13,7 @@ from tvm import tirx
 from tvm.relax import Expr, op
 
 from ...ir import extents as ex
+from ...ir.rounding import ceiled, floored, truncated
 from ...ir.tensor import Extent
 from ..parts.values import (
     Given,
@@ -38,10 +39,6 @@ def _floats(function: Callable[..., Any]) -> Callable[..., Any]:
     )
 
 
-def _whole(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda value: _floats(function)(value).astype("int64")
-
-
 _ON_EXTENTS: dict[str, Callable[..., Extent]] = {
     **{name: getattr(operator, name) for name in "add sub mul neg lt le gt ge".split()},
     "floordiv": lambda a, b: a // (b if isinstance(b, int) else ex.select(ex.equal(b, 0), 1, b)),
@@ -62,8 +59,10 @@ _ON_EXTENTS: dict[str, Callable[..., Extent]] = {
     ),
     "sym_sqrt": _floats(tirx.sqrt),
     "_sym_sqrt": _floats(tirx.sqrt),
-    "sym_int": _whole(tirx.trunc),
-    **{name: _whole(getattr(tirx, name)) for name in ("trunc", "floor", "ceil")},
+    "sym_int": _floats(truncated),
+    "trunc": _floats(truncated),
+    "floor": _floats(floored),
+    "ceil": _floats(ceiled),
 }
 
 
