@@ -21,7 +21,8 @@ ROUNDINGS = {rounding.truncated: np.trunc, rounding.floored: np.floor, rounding.
 def test_roundings(step, number):
     x = step((N - 9).astype("float64"), tirx.const(number, "float64"))
     for ours, numpys in ROUNDINGS.items():
-        assert not find_all(tvm.ir.Call, extent := ours(x))
+        extent = ours(x)
+        assert not find_all(tvm.ir.Call, extent)
         got = [simplify(substitute(extent, {N: n})) for n in range(42)]
         assert got == numpys(step(np.arange(42.0) - 9, number)).tolist()
 

@@ -65,7 +65,7 @@ def fuse(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
 
 
 def _reshapes_as_views(mod: tvm.IRModule) -> tvm.IRModule:
-    """TVM's search for them may fail on a kernel of free or empty extents, so it is not shown those."""
+    """TVM's search for them may fail on free or empty extents, so it is not shown such kernels."""
     kernels = {
         n: f for n, f in mod.functions_items() if isinstance(f, tirx.PrimFunc) and not _is_fixed(f)
     }
