@@ -186,6 +186,18 @@ GRAPHS = {
         ),
         IMAGES,
     ),
+    "same padding, layer after layer": (
+        graph(
+            "float[1,2,h,w] x0",
+            "x2 x8",
+            " ".join(
+                f'x{i + 1} = Conv <auto_pad = "SAME_UPPER", strides = [2, 2]> (x{i}, k)'
+                for i in range(8)
+            ),
+            k=noise(2, 2, 3, 5),
+        ),
+        [[noise(1, 2, 300, 37)], [noise(1, 2, 6, 6)]],
+    ),
     "only the branch taken runs": (
         graph(
             "float[n] x, int64 i, bool flag",

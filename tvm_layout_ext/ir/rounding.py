@@ -15,6 +15,7 @@ from .tensor import int64
 
 Node = TypeVar("Node")
 _WIDE = "float32", "float64"
+_ARITHMETIC = tirx.Add | tirx.Sub | tirx.Mul | tirx.Div
 _FINEST = 64  # with a larger denominator, a product of floats may be rounded
 _FARTHEST = 2.0**62
 
@@ -22,7 +23,7 @@ _FARTHEST = 2.0**62
 def _opaque(cast: tirx.Cast) -> Expr:
     """The analyses know nothing of a float literal, and so nothing of what it bounds."""
     x = cast.value
-    is_misread = isinstance(x, tirx.Add | tirx.Sub | tirx.Mul | tirx.Div)
+    is_misread = isinstance(x, _ARITHMETIC)
     if not (is_misread and "int" in str(cast.ty) and x.ty in _WIDE):
         return cast
     low, high = tirx.const(-_FARTHEST, x.ty), tirx.const(_FARTHEST, x.ty)
@@ -42,7 +43,7 @@ def _ratio(x: Expr, is_last: bool = True) -> tuple[Expr, int] | None:
     if isinstance(x, tirx.FloatImm) and abs(x.value) < 2**24:
         top, bottom = Fraction(x.value).as_integer_ratio()
         return (int64(top), bottom) if bottom <= _FINEST else None
-    if not isinstance(x, tirx.Add | tirx.Sub | tirx.Mul | tirx.Div):
+    if not isinstance(x, _ARITHMETIC | tirx.Min | tirx.Max):
         return None
     if (left := _ratio(x.a, False)) is None or (right := _ratio(x.b, False)) is None:
         return None

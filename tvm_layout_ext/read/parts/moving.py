@@ -9,6 +9,7 @@ from tvm.relax import op
 
 from ...errors import Decline
 from ...ir import extents as ex
+from ...ir.periodic import shortest
 from ...ir.tensor import LARGEST_EXTENT, Extent, equals, int64, tensor
 from ...simplify.builder import Builder
 from ...simplify.rules.shapes import broadcast_extent
@@ -174,7 +175,7 @@ def pad(
     graph: Builder, x: relax.Expr, widths: Sequence[Sequence[Extent]], mode: str, value: Given
 ) -> relax.Expr:
     """`widths` has a pair for each axis; a negative one crops. `mode` is that of `nn.pad`."""
-    sizes = graph.constants.sizes
+    sizes, widths = graph.constants.sizes, [list(map(shortest, sides)) for sides in widths]
     added = [
         [side if side in sizes else ex.greatest(side, 0) for side in sides] for sides in widths
     ]
@@ -208,6 +209,8 @@ def _extended(
     for axis, sides in enumerate(added):
         if not all(equals(side, 0) for side in sides):
             x = _pad_axis(graph, x, axis, sides, mode, scalar(graph, value, dtype_of(x)))
+            shape = shape_of(x)
+            x = full(graph, [*shape[:axis], shortest(shape[axis]), *shape[axis + 1 :]], x)
     return x
 
 

@@ -17,6 +17,7 @@ from ...parts.values import (
     dtype_of,
     elements,
     emit,
+    is_known,
     is_numeric,
     like,
     scalar,
@@ -122,7 +123,9 @@ def clip(node: Node, x: Expr, min: Given = None, max: Given = None) -> Expr:
         limit if given is None else elements(node.graph, given)[0]
         for given, limit in ((min, -np.inf), (max, np.inf))
     ]
-    if "float" in dtype_of(x) and is_numeric(bounds) and bounds[0] <= bounds[1]:
+    is_plain = "float" in dtype_of(x) and is_numeric(bounds) and bounds[0] <= bounds[1]
+    # Of extents, only a maximum or a minimum is evaluated.
+    if is_plain and not is_known(node.graph.constants.elements(x) or [None]):
         return op.clip(x, *map(float, bounds))
     dtype = dtype_of(x)
     for given, function in (min, op.maximum), (max, op.minimum):

@@ -1,15 +1,18 @@
-"""Extents that are computed in floats come to what NumPy computes, and hold no call."""
+"""The forms of extents that come from floats or from padding keep their values."""
 
 import operator
 
 import numpy as np
 import pytest
 import tvm
+from hypothesis import given
+from hypothesis import strategies as st
 from tvm import tirx
 
 from tvm_layout_ext.ir import rounding
 from tvm_layout_ext.ir.extents import holds, is_same, simplify
-from tvm_layout_ext.ir.tensor import substitute
+from tvm_layout_ext.ir.periodic import shortest
+from tvm_layout_ext.ir.tensor import int64, substitute
 from tvm_layout_ext.kernel.stages import find_all
 
 N = tirx.Var("n", "int64")
@@ -36,3 +39,26 @@ def test_nothing_is_proved_of_a_rounded_product():
     extent = ((N * 4).astype("float32") * tirx.const(0.3, "float32")).astype("int64")
     assert not holds(tirx.EQ(extent % 2, extent * 0))
     assert not holds(tirx.EQ(rounding.hide_floats(extent) % 4, extent * 0))
+
+
+def test_same_padding_has_a_short_form():
+    n = (N + 1) // 2
+    total = tirx.max(((n + 1) // 2 - 1) * 2 + 3 - n, 0)
+    assert is_same(shortest((n + total - 3) // 2 + 1), (N + 3) // 4)
+    assert shortest(tirx.truncdiv(total + 1, 2)) == 1
+
+
+STEPS = [operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod]
+STEPS += [tirx.min, tirx.max, tirx.truncdiv]
+
+
+@given(st.integers(0, 2**32))
+def test_a_short_form_is_equal_at_every_size(seed):
+    rng, parts = np.random.default_rng(seed), [N]
+    for _ in range(12):
+        step, (a, b) = STEPS[rng.integers(8)], (parts[i] for i in rng.integers(len(parts), size=2))
+        takes_any = step in (operator.add, operator.sub, tirx.min, tirx.max) and rng.random() < 0.7
+        parts.append(step(a, b if takes_any else int(rng.integers(1, 5))))
+        both = parts[-1], shortest(parts[-1])
+        for size in *range(9), 1000, 4097:
+            assert len({simplify(substitute(int64(e), {N: size})) for e in both}) == 1
