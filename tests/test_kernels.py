@@ -164,3 +164,20 @@ def test_a_weight_is_packed_without_a_permuted_copy():
     planned = pipeline.run(graph.mod, job, "planning the layout")
     layouts = [call.attrs.kernel_layout for call in calls(planned, "nn.conv2d")]
     assert layouts == ["OIHW", "HWIO", "OIHW"]  # a depthwise one is read as it lies
+
+
+@pytest.mark.parametrize("is_free", [False, True], ids=["fixed", "free"])
+@pytest.mark.parametrize(
+    ("size", "taps", "padding"),
+    [((14, 9), 3, 12), ((13, 13), 3, 12), ((23, 15), 3, [11, 14, 2, 0]), ((2, 1), 2, 11)],
+)
+def test_a_widely_dilated_convolution_skips_its_padding(size, taps, padding, is_free):
+    def body(g):
+        x = g.given(g.random(2, 64, *size), [2, 64, *(map(symbol, "hw") if is_free else size)])
+        return g.conv(x, 72, taps, padding=padding, dilation=12 if taps == 3 else 22) + g.const(1)
+
+    graph = Graph(body)
+    assert any("shifted_sum" in name for name in kernels(graph, AVX2, "fusing"))
+    for dtype, tolerance in (None, 1e-5), ("bfloat16", 2e-2):
+        got = Runner(graph.mod, tle.compile(graph.mod, dtype=dtype))(graph.inputs)
+        assert_close(got, graph.run(), tolerance)

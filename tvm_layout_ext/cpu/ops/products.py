@@ -17,6 +17,7 @@ from .. import microkernels
 from ..descriptions import Product
 from ..machine import Machine
 from . import winograd
+from .dilated import is_mostly_padding, tap_by_tap
 from .transposed import by_taps
 
 
@@ -87,6 +88,8 @@ def lower_convolution(machine: Machine, bb: relax.BlockBuilder, call: relax.Call
     weight = _weight(call).transpose([attrs.kernel_layout.index(a) for a in f"{axes}IO"])
     if op_name(call).endswith("transpose"):
         return by_taps(bb, call, weight)
+    if is_mostly_padding(call, weight):
+        return tap_by_tap(bb, call, weight)
     extents = dict(zip(f"{axes}IO", weight.shape, strict=True))
     columns = extents["O"] // attrs.groups
     if columns == 1 and attrs.groups > 1:
