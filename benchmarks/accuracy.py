@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 import models
+import onnxruntime
 import timm
 import torch
 from matplotlib import cbook
@@ -48,10 +49,13 @@ def main() -> None:
         wide, narrow = Path(folder, "wide.onnx"), Path(folder, "narrow.onnx")
         torch.onnx.export(net, (batch,), wide, external_data=False, verbose=False)
         models.quantize(wide, narrow, [samples.numpy()])
-        session = tle.Session(narrow)
-        (ours,) = session.run(None, {session.get_inputs()[0].name: batch.numpy()})
+        ours, theirs = (
+            session.run(None, {session.get_inputs()[0].name: batch.numpy()})[0]
+            for session in (tle.Session(narrow), onnxruntime.InferenceSession(narrow))
+        )
     models.print_row("8 bits", error(torch.from_numpy(ours)), "", "")
-    print("\nSame top class in 8 bits:", (ours.argmax(1) == want.numpy().argmax(1)).tolist())
+    print("\nONNX Runtime in 8 bits:", error(torch.from_numpy(theirs)))
+    print("Top classes:", *(logits.argmax(1) for logits in (want.numpy(), ours, theirs)))
 
 
 if __name__ == "__main__":
