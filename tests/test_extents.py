@@ -41,6 +41,15 @@ def test_nothing_is_proved_of_a_rounded_product():
     assert not holds(tirx.EQ(rounding.hide_floats(extent) % 4, extent * 0))
 
 
+def test_nothing_is_proved_through_a_bound_or_a_wider_float():
+    third = N.astype("float32") / tirx.const(3, "float32")
+    for x in tirx.min(third, tirx.const(5, "float32")), third.astype("float64"):
+        assert not holds(x.astype("int64") <= 1)
+        extent = rounding.truncated(x)
+        assert simplify(substitute(simplify(tirx.max(extent, 1)), {N: 12})) == 4
+        assert is_same(rounding.hide_floats(extent), extent)
+
+
 def test_same_padding_has_a_short_form():
     n = (N + 1) // 2
     total = tirx.max(((n + 1) // 2 - 1) * 2 + 3 - n, 0)

@@ -24,10 +24,14 @@ def _opaque(cast: tirx.Cast) -> Expr:
     """The analyses know nothing of a float literal, and so nothing of what it bounds."""
     x = cast.value
     is_misread = isinstance(x, _ARITHMETIC)
+    if cast.ty == "int64":  # narrower ones are data, which a quantize bounds itself
+        is_widened = isinstance(x, tirx.Cast) and x.value.ty in _WIDE
+        is_misread = is_misread or is_widened or isinstance(x, tirx.Min | tirx.Max | tirx.Select)
     if not (is_misread and "int" in str(cast.ty) and x.ty in _WIDE):
         return cast
     low, high = tirx.const(-_FARTHEST, x.ty), tirx.const(_FARTHEST, x.ty)
-    return tirx.Cast(cast.ty, tirx.Max(tirx.Min(x, high), low))
+    is_hidden = isinstance(x, tirx.Max) and tvm_ffi.structural_equal(x.b, low)
+    return cast if is_hidden else tirx.Cast(cast.ty, tirx.Max(tirx.Min(x, high), low))
 
 
 def hide_floats(node: Node) -> Node:
