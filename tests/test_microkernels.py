@@ -63,7 +63,8 @@ def run_without_vnni(lowered, target, lanes, x, shape, folder):
     """The kernel's own LLVM IR, with the one instruction spelt out."""
     (func,) = (f for n, f in lowered.functions_items() if n.name_hint != "main")
     text = tvm.tirx.build(func.with_attr("global_symbol", "product"), target).inspect_source("ll")
-    text = re.sub(r'"target-(cpu|features)"="[^"]*"', '"any"="cpu"', text)
+    # The CPU is named in each function's attributes, and in the module's own target.
+    text = text.replace(target.attrs["mcpu"], host_target().attrs["mcpu"])
     text = re.sub(r"declare .*vpdpbusd.*", "", text)
     sizes = {"n": lanes, "m": 4 * lanes}
     picks = [", ".join(f"i32 {4 * lane + i}" for lane in range(lanes)) for i in range(4)]

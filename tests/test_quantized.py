@@ -255,7 +255,9 @@ def test_a_dynamically_quantized_lstm(tmp_path, per_channel):
     x = weights.pop("x")
     node = 'y = LSTM <hidden_size = 5, direction = "bidirectional"> (x, w, r, b)'
     model = onnx_models.model("float[n,2,3] x", "float[n,2,2,5] y", node, **weights)
-    quantize_dynamic(model, path := tmp_path / "model.onnx", per_channel=per_channel)
+    # With weights of all 8 bits, ONNX Runtime saturates on an x86 CPU that lacks VNNI.
+    path = tmp_path / "model.onnx"
+    quantize_dynamic(model, path, per_channel=per_channel, reduce_range=True)
     assert [node.op_type for node in onnx.load(path).graph.node] == ["DynamicQuantizeLSTM"]
     want = onnx_models.run_in_onnxruntime(onnx.load(path), [x])
     assert_close(tle.Session(path).run(None, {"x": x}), want, 0.02)
