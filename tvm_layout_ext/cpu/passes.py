@@ -67,7 +67,9 @@ def fuse(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
 def _reshapes_as_views(mod: tvm.IRModule) -> tvm.IRModule:
     """TVM's search for them may fail on free or empty extents, so it is not shown such kernels."""
     kernels = {
-        n: f for n, f in mod.functions_items() if isinstance(f, tirx.PrimFunc) and not _is_fixed(f)
+        n: f
+        for n, f in mod.functions_items()
+        if isinstance(f, tirx.PrimFunc) and not _is_fixed_and_filled(f)
     }
     blank = mod.clone()
     for name, func in kernels.items():
@@ -78,7 +80,7 @@ def _reshapes_as_views(mod: tvm.IRModule) -> tvm.IRModule:
     return result
 
 
-def _is_fixed(func: tirx.PrimFunc) -> bool:
+def _is_fixed_and_filled(func: tirx.PrimFunc) -> bool:
     buffers = (param for param in func.params if isinstance(param.ty, tirx.BufferType))
     return all(isinstance(e, tirx.IntImm) and e.value for buffer in buffers for e in buffer.shape)
 

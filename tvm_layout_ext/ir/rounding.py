@@ -65,11 +65,11 @@ def truncated(x: Expr) -> Expr:
     return tirx.truncdiv(*ratio)
 
 
-def floored(x: Expr) -> Expr:
+def floored(x: Expr, is_signed: bool = True) -> Expr:
     if (ratio := _ratio(x)) is not None:
         return ratio[0] // ratio[1]
     whole = truncated(x)
-    return whole - (whole.astype(x.ty) > x).astype("int64")
+    return whole - (whole.astype(x.ty) > x).astype("int64") if is_signed else whole
 
 
 def ceiled(x: Expr) -> Expr:

@@ -11,7 +11,7 @@ from tvm.relax import op
 
 from ...errors import Decline
 from ...ir import extents as ex
-from ...ir.rounding import truncated
+from ...ir.rounding import floored
 from ...ir.tensor import Extent
 from ...simplify.builder import Builder
 from . import moving
@@ -56,9 +56,7 @@ def scaled(extent: Extent, scale: float, dtype: str = "float32") -> Extent:
     """Rounded down, after a multiplication in `dtype`."""
     if isinstance(extent, int):
         return int(np.prod([extent, scale], dtype=dtype))
-    if (ratio := Fraction(scale)).denominator <= 64:
-        return ex.simplify(extent * ratio.numerator // ratio.denominator)
-    return truncated(extent.astype(dtype) * tirx.const(scale, dtype))
+    return ex.simplify(floored(extent.astype(dtype) * tirx.const(scale, dtype), is_signed=False))
 
 
 def _f32(value: float) -> relax.Expr:
