@@ -179,6 +179,18 @@ def test_verify_sees_a_misread_model(command, monkeypatch):
     assert "disagrees" in err
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+def test_verify_has_a_reference_that_does_not_saturate(command, dtype):
+    nodes = "y = QLinearConv (x, one, zero, w, one, none, step, zero)"
+    constants = {"one": np.float32(1), "none": np.int8(0), "step": np.float32(4096)}
+    weights = {"w": np.full((8, 8, 1, 1), 127, "int8"), "zero": np.zeros((), dtype), **constants}
+    onnx.save(model(f"{dtype}[1,8,6,7] x", f"{dtype}[1,8,6,7] y", nodes, **weights), "bytes.onnx")
+    np.savez("x.npz", x=np.full((1, 8, 6, 7), np.iinfo(dtype).max, dtype))
+    code, out, _ = command("compile bytes.onnx -o bytes.so --inputs x.npz")
+    assert code == 0
+    assert "ONNX Runtime" in out
+
+
 def test_verify_varies_the_indices_and_allows_a_flipped_rounding(command):
     nodes = """e = Gather (table, ids) t = Tanh (e)
         q, s, z = DynamicQuantizeLinear (t) y = DequantizeLinear (q, s, z)"""

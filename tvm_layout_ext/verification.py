@@ -63,11 +63,15 @@ def _error(want: np.ndarray, got: np.ndarray, tolerance: float) -> OutputError:
     return OutputError(error, relative, bool(ok))
 
 
-def tolerance_for(mod: tvm.IRModule, dtype: str | None = None) -> float:
-    bindings = [binding for _, func in functions(mod) for binding in all_bindings(func)]
-    variables = [binding.var for binding in bindings]
+def dtypes_in(mod: tvm.IRModule) -> set[str]:
+    variables = [binding.var for _, func in functions(mod) for binding in all_bindings(func)]
     variables += [param for _, func in functions(mod) for param in func.params]
-    dtypes = {str(dtype), *(t.dtype for t in tensors(variables))}
+    return {t.dtype for t in tensors(variables)}
+
+
+def tolerance_for(mod: tvm.IRModule, dtype: str | None = None) -> float:
+    bindings = (binding for _, func in functions(mod) for binding in all_bindings(func))
+    dtypes = {str(dtype), *dtypes_in(mod)}
     is_quantized = any(op_name(binding.value) == "relax.quantize" for binding in bindings)
     least = _QUANTIZED_TOLERANCE if is_quantized else _FLOAT32_TOLERANCE
     return max(least, *(_TOLERANCES.get(name, 0) for name in dtypes))

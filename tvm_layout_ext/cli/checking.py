@@ -10,7 +10,7 @@ from ..errors import UserError, failing_with, suggestion, summary
 from ..ir.runner import Runner, entry_name, random_inputs
 from ..ir.tensor import tensor
 from ..read.peers import Peer, peer_for
-from ..verification import compare, is_random, tolerance_for
+from ..verification import compare, dtypes_in, is_random, tolerance_for
 
 
 def inputs_for(mod: tvm.IRModule, archive: Path | None) -> list[np.ndarray]:
@@ -59,7 +59,7 @@ def remedy_for_inputs(options: argparse.Namespace) -> str:
 def _reference(mod: tvm.IRModule, model: Path) -> Peer:
     try:
         peer, reason = (
-            peer_for(model),
+            peer_for(model, "uint8" in dtypes_in(mod)),
             "install onnxruntime to check the reading too" * (model.suffix == ".onnx"),
         )
     except Exception as error:

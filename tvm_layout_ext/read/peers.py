@@ -13,12 +13,17 @@ class Peer(NamedTuple):
     run: Callable[[Sequence[np.ndarray]], list[np.ndarray]]
 
 
-def _onnx_runtime(path: Path) -> Peer:
+def _onnx_runtime(path: Path, has_unsigned_bytes: bool) -> Peer:
     import onnxruntime
 
-    options = onnxruntime.SessionOptions()
-    # Its rewrites of quantized models may saturate, which ONNX's definitions do not.
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options, levels = onnxruntime.SessionOptions(), onnxruntime.GraphOptimizationLevel
+    options.graph_optimization_level = levels.ORT_DISABLE_ALL
+    # Without VNNI, its products of unsigned data and signed weights saturate, which ONNX's
+    # definitions do not. Its remedy is a rewrite, and one that breaks products of signed data.
+    if has_unsigned_bytes:
+        options.graph_optimization_level = levels.ORT_ENABLE_EXTENDED
+        options.add_session_config_entry("session.x64quantprecision", "1")
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
     options.log_severity_level = 4
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     names = [given.name for given in session.get_inputs()]
@@ -27,7 +32,7 @@ def _onnx_runtime(path: Path) -> Peer:
     )
 
 
-def _pytorch(path: Path) -> Peer:
+def _pytorch(path: Path, _: bool) -> Peer:
     import torch
     from torch.utils import _pytree as trees
 
@@ -67,7 +72,7 @@ def _pytorch(path: Path) -> Peer:
 _PEERS = {".onnx": ("onnxruntime", _onnx_runtime), ".pt2": ("torch", _pytorch)}
 
 
-def peer_for(path: Path) -> Peer | None:
+def peer_for(path: Path, has_unsigned_bytes: bool) -> Peer | None:
     """None unless the framework is installed."""
     library, make = _PEERS.get(path.suffix.lower(), ("", None))
-    return make(path) if make and importlib.util.find_spec(library) else None
+    return make(path, has_unsigned_bytes) if make and importlib.util.find_spec(library) else None
