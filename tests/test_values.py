@@ -396,3 +396,18 @@ def test_a_fused_permutation_of_nothing():
         return [g.emit(op.permute_dims(rows, [1, 0, 2, 3]))]
 
     assert compiled(body)[0].shape == (0, 2, 3, 8)
+
+
+@pytest.mark.parametrize("extents", [(3, 5), (4, 4)])
+def test_very_many_parts_need_no_large_kernel(extents):
+    def body(g):
+        pieces = g.emit(op.split(g.input(extents[0], 129, extents[1]), 129, axis=-2))
+        parts = [g.emit(pieces[i]) for i in reversed(range(129))]
+        return [op.concat(parts, 0), op.stack(parts, -1)]
+
+    graph = Graph(body)
+    fused = pipeline.run(graph.mod, pipeline.Job.of(None, None, target=UNOPTIMIZED), "fusing")
+    assert max(len(func.params) for func in fused.functions.values()) < 70
+    parts = np.split(graph.inputs[0], 129, -2)[::-1]
+    got = Runner(graph.mod, tle.compile(graph.mod, UNOPTIMIZED))(graph.inputs)
+    assert_close(got, [np.concatenate(parts), np.stack(parts, -1)], 0)

@@ -11,14 +11,13 @@ from ..ir.bindings import all_bindings, functions
 from ..ir.extents import symbols
 from ..ir.memory import misleads_planner
 from ..ir.tensor import op_name, tensors
-from ..kernel.stages import Stage, read_kernel
+from ..kernel.stages import UNFUSED, Stage, read_kernel
 from . import storage
 from .machine import Machine
 from .ops.table import lowerings
 from .rules import NestRule
 
 _passes = relax.transform
-_OPAQUE = 8  # of TVM's OpPatternKind
 
 
 def _run(mod: tvm.IRModule, target: Target, *steps: tvm.transform.Pass) -> tvm.IRModule:
@@ -44,7 +43,7 @@ def _isolate_odd_kernels(func: tirx.PrimFunc, *_: object) -> tirx.PrimFunc:
     # It also confuses symbols that only a value uses, as in `shape_to_tensor`.
     in_shapes = {s for buffer in buffers for extent in buffer.shape for s in symbols(extent)}
     is_usual = is_usual and in_shapes.issuperset(p for p in func.params if p.ty == "int64")
-    return func if is_usual else func.with_attr("op_pattern", _OPAQUE)
+    return func if is_usual else func.with_attr(UNFUSED)
 
 
 def _keeps_shapes(mod: tvm.IRModule) -> bool:

@@ -13,6 +13,8 @@ from ..ir.tensor import Extent, equals, plain, provably_equal, substitute
 
 # The annotation in which a lowering tells the schedules what a stage is.
 DESCRIPTION = "tvm_layout_ext.description"
+# The attribute that keeps a kernel out of fusion: kOpaque, of TVM's OpPatternKind.
+UNFUSED = {"op_pattern": 8}
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from .attention import lower_attention
 from .norms import lower_norm
 from .products import lower_convolution, lower_matmul
 from .serial import lower_scan, lower_scatter
+from .wide import lower_join, lower_split
 
 
 def _lower_reshape(_: Machine, __: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
@@ -32,6 +33,8 @@ _LOWERINGS: dict[str, Lowering] = {
     "nn.attention nn.attention_bias": lower_attention,
     "nn.layer_norm nn.instance_norm nn.group_norm": lower_norm,
     "cumsum cumprod": lower_scan,
+    "concat stack": lower_join,
+    "split": lower_split,
     "reshape expand_dims squeeze flatten": _lower_reshape,
     # The guards have checked these.
     "scatter_elements scatter_nd": lower_scatter,
