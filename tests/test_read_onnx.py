@@ -312,6 +312,59 @@ def test_run_time_arguments_force_no_copy(middle, load):
     assert_close(compiled(mod)(inputs), run_in_onnxruntime(onnx_model, inputs))
 
 
+LOOP = """last, y = Loop (count, on, start) <body = step (int64 i, bool c, float[?,?] h)
+    => (bool again, float[?,?] new, float[?,?] out) {
+        row = Gather (x, i) mixed = MatMul (h, w) new = Add (mixed, row)
+        out = Tanh (new) again = Less (i, limit) }>"""
+
+
+def loop(inputs, nodes="", **arrays):
+    arrays = {"on": True, "w": noise(3, 3), "limit": np.int64(9), "zero": np.int64(0), **arrays}
+    return graph(inputs, "last y", f"start = Gather (x, zero) {nodes} {LOOP}", **arrays)
+
+
+@pytest.mark.parametrize(("limit", "steps"), [(9, 5), (2, 3)])
+def test_a_loop_ends_at_its_count_or_by_its_condition(limit, steps, load):
+    nodes = "s = Shape (x) count = Gather (s, zero)"
+    onnx_model, inputs = loop("float[5,n,3] x", nodes, limit=np.int64(limit)), [noise(5, 2, 3)]
+    mod = load(onnx_model)
+    assert len(calls(mod, "matmul")) == steps
+    assert_close(compiled(mod)(inputs), run_in_onnxruntime(onnx_model, inputs))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "nodes", "message"),
+    [
+        ("float[t,2,3] x", "s = Shape (x) count = Gather (s, zero)", "give `shapes`"),
+        ("float[5,2,3] x, int64 count", "", "depends on data"),
+        ("float[5,2,3] x", "count = Identity (zero)", "takes no step"),
+    ],
+)
+def test_a_loop_needs_a_known_count(inputs, nodes, message, load):
+    with pytest.raises(ValueError, match=rf"\(Loop\): .*{message}"):
+        load(loop(inputs, nodes))
+
+
+def test_an_endless_loop_is_refused(load):
+    nodes = """y = Loop ("", on, x) <body = step (int64 i, bool c, float[2] h)
+        => (bool again, float[2] new) { again = Identity (c) new = Neg (h) }>"""
+    with pytest.raises(ValueError, match="over 1024 steps"):
+        load(graph("float[2] x", "y", nodes, on=True))
+
+
+@pytest.mark.parametrize("shape", [(2, 5, 3), (4, 4, 4)])
+def test_a_scan_along_any_axis_and_either_way(shape, load):
+    nodes = """start = ReduceMax <keepdims = 0> (x, n1)
+        last, y, z = Scan (start, x, x) <num_scan_inputs = 2, scan_input_axes = [1, -2],
+        scan_input_directions = [0, 1], scan_output_axes = [-1, 0], scan_output_directions = [1, 0],
+        body = step (float[?,?] h, float[?,?] a, float[?,?] b)
+        => (float[?,?] new, float[?,?] p, float[?,?] q) {
+            p = Mul (h, a) new = Sub (p, b) q = Neg (new) }>"""
+    onnx_model = graph(f"float[n,{shape[1]},c] x", "last y z", nodes, n1=ints(1))
+    inputs = [noise(*shape)]
+    assert_close(compiled(load(onnx_model))(inputs), run_in_onnxruntime(onnx_model, inputs))
+
+
 def test_random_operators(load):
     nodes = (
         "a = RandomNormalLike <mean = 3.0, scale = 2.0> (x) b = RandomUniformLike <low = -1.0> (x)"

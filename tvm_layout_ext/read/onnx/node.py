@@ -2,7 +2,7 @@
 
 A converter takes the node, its inputs in order, and its attributes by name. An attribute that it
 does not name is refused, unless it has its default value. Where an older opset has an attribute
-in place of an input, the same parameter gets either.
+in place of an input, the same parameter gets either. A graph comes as a function of its inputs.
 """
 
 from collections.abc import Callable

@@ -222,7 +222,12 @@ class Walk:
         self, node: Node, inputs: list[Any], attributes: Mapping[str, ir.Attr]
     ) -> Sequence[Any]:
         converter, defaults = CONVERTERS[node.operator], _defaults(node.operator, node.opset)
-        values = {name: _value(attr) for name, attr in attributes.items()}
+        values: dict[str, Any] = {
+            name: functools.partial(self._apply, attr.value)
+            if attr.type == ir.AttributeType.GRAPH
+            else _value(attr)
+            for name, attr in attributes.items()
+        }
         names = _parameter_names(converter)
         for name, value in list(values.items()):
             is_default = name in defaults and np.array_equal(value, defaults[name])
@@ -234,6 +239,10 @@ class Walk:
             inputs = inputs[:-1]
         results = converter(node, *inputs, **values)
         return results if isinstance(results, tuple) else [results]
+
+    def _apply(self, body: ir.Graph, *inputs: Any) -> list[Any]:
+        self.values.update(zip(body.inputs, inputs, strict=True))
+        return self._run(list(body), body.outputs)
 
     def _definition(
         self, node: ir.Node, inputs: list[Any], attributes: dict[str, ir.Attr]

@@ -4,6 +4,7 @@ from . import (  # noqa: F401
     arithmetic,
     by_tvm,
     indexing,
+    loops,
     nn,
     quantized,
     recurrent,
