@@ -201,6 +201,20 @@ def test_verify_varies_the_indices_and_allows_a_flipped_rounding(command):
     assert command("compile table.onnx -o table.so --verify")[0] == 0
 
 
+@pytest.mark.parametrize(("factor", "code"), [(1 + 1e-6, 0), (1.3, 1)])
+def test_verify_allows_what_a_flipped_rounding_does_to_the_reference(
+    command, monkeypatch, factor, code
+):
+    nodes = "r = Relu (x) q = QuantizeLinear (r, s, z) y = DequantizeLinear (q, s, z)"
+    coarse = model("float[2] x", "float[2] y", nodes, s=np.float32(1), z=np.uint8(0))
+    onnx.save(coarse, "coarse.onnx")
+    np.savez("x.npz", x=np.float32([2.5, 10]))
+    monkeypatch.setitem(CONVERTERS, "Relu", lambda _, x: x * tvm.relax.const(factor, "float32"))
+    result = command("compile coarse.onnx -o coarse.so --inputs x.npz")
+    assert result[0] == code
+    assert "move the reference itself by 10%, so 20% is allowed" in result[1 + code]
+
+
 def test_bench(command):
     code, out, _ = command("bench net.onnx --profile --shape x=1,8,6,7")
     assert code == 0

@@ -69,11 +69,14 @@ def dtypes_in(mod: tvm.IRModule) -> set[str]:
     return {t.dtype for t in tensors(variables)}
 
 
-def tolerance_for(mod: tvm.IRModule, dtype: str | None = None) -> float:
+def is_quantized(mod: tvm.IRModule) -> bool:
     bindings = (binding for _, func in functions(mod) for binding in all_bindings(func))
+    return any(op_name(binding.value) == "relax.quantize" for binding in bindings)
+
+
+def tolerance_for(mod: tvm.IRModule, dtype: str | None = None) -> float:
     dtypes = {str(dtype), *dtypes_in(mod)}
-    is_quantized = any(op_name(binding.value) == "relax.quantize" for binding in bindings)
-    least = _QUANTIZED_TOLERANCE if is_quantized else _FLOAT32_TOLERANCE
+    least = _QUANTIZED_TOLERANCE if is_quantized(mod) else _FLOAT32_TOLERANCE
     return max(least, *(_TOLERANCES.get(name, 0) for name in dtypes))
 
 

@@ -10,7 +10,11 @@ from ..errors import UserError, failing_with, suggestion, summary
 from ..ir.runner import Runner, entry_name, random_inputs
 from ..ir.tensor import tensor
 from ..read.peers import Peer, peer_for
-from ..verification import compare, dtypes_in, is_random, tolerance_for
+from ..verification import compare, dtypes_in, is_quantized, is_random, tolerance_for
+
+# Enough to flip a few roundings in the first layer, and far too little to matter otherwise.
+_NUDGE = 1e-4
+_MOST_SPREAD = 0.25
 
 
 def inputs_for(mod: tvm.IRModule, archive: Path | None) -> list[np.ndarray]:
@@ -70,6 +74,12 @@ def _reference(mod: tvm.IRModule, model: Path) -> Peer:
     )
 
 
+def _spread(peer: Peer, inputs: list[np.ndarray], want: list[np.ndarray]) -> float:
+    """How far a few flipped roundings move the reference's own results."""
+    nudged = [x + x * _NUDGE if x.dtype.kind == "f" else x for x in inputs]
+    return max(output.max_rel_error for output in compare(want, peer.run(nudged), 0).outputs)
+
+
 def verify(
     mod: tvm.IRModule, library: object, inputs: list[np.ndarray], options: argparse.Namespace
 ) -> str:
@@ -77,8 +87,16 @@ def verify(
     with failing_with("cannot verify the model", remedy_for_inputs(options)):
         peer = _reference(mod, options.model)
         want, got = peer.run(inputs), Runner(mod, library)(inputs)
-    result = compare(want, got, tolerance_for(mod, options.dtype))
-    report = f"Compared with {peer.name}, on {options.inputs or 'random inputs'}:\n{result}"
+    result, note = compare(want, got, tolerance_for(mod, options.dtype)), ""
+    if not result and is_quantized(mod) and not is_random(mod):
+        spread = _spread(peer, inputs, want)
+        if (allowed := 2 * min(spread, _MOST_SPREAD)) > result.tolerance:
+            result = compare(want, got, allowed)
+            note = (
+                f"\nInputs larger by {_NUDGE:.2%} move the reference itself by {spread:.0%}, "
+                f"so {allowed:.0%} is allowed."
+            )
+    report = f"Compared with {peer.name}, on {options.inputs or 'random inputs'}:\n{result}{note}"
     if result:
         return report
     if is_random(mod):
