@@ -20,6 +20,7 @@ from ..simplify.rules.folding import fold
 from ..simplify.rules.widening import shares_data
 from . import microkernels
 from .descriptions import CENTRED
+from .lookup import look_up_activation
 from .machine import Machine
 
 _PRODUCT = " ".join(PRODUCTS)
@@ -192,4 +193,5 @@ def requantize_without_dividing(
 
 def sum_in_integers(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     products = [_in_integers(Machine.of(target)), keep_weight_narrow, dequantize_weight]
-    return rewrite_quantized(mod, [fold, *products, dequantize_bias, requantize_without_dividing])
+    rounding = [look_up_activation, requantize_without_dividing]
+    return rewrite_quantized(mod, [fold, *products, dequantize_bias, *rounding])

@@ -21,6 +21,11 @@ POOLS = {
     for rank, axes in SPATIAL.items()
     for kind in ("max", "avg")
 }
+UNARY = """
+    abs acos acosh asin asinh astype atan atanh bitwise_not ceil clip cos cosh erf exp floor
+    isfinite isinf isnan log logical_not negative round rsqrt sigmoid sign sin sinh sqrt square
+    tan tanh trunc nn.gelu nn.gelu_tanh nn.leakyrelu nn.relu nn.selu nn.silu nn.softplus
+"""
 BROADCASTING = """
     add atan2 bitwise_and bitwise_or bitwise_xor divide equal floor_divide floor_mod greater
     greater_equal left_shift less less_equal log_add_exp logical_and logical_or logical_xor

@@ -12,6 +12,7 @@ from ...ir.tensor import op_name, tensor, tensors
 from ...plugin.lowering import indexing
 from ..machine import Machine
 from .attention import lower_attention
+from .lookup import lower_take
 from .norms import lower_norm
 from .products import lower_convolution, lower_matmul
 from .serial import lower_scan, lower_scatter
@@ -39,7 +40,7 @@ _LOWERINGS: dict[str, Lowering] = {
     # The guards have checked these.
     "scatter_elements scatter_nd": lower_scatter,
     "broadcast_to": lambda _, bb, call: indexing.lower_checked_broadcast(bb, call),
-    "take": lambda _, bb, call: indexing.lower_checked_take(bb, call),
+    "take": lower_take,
 }
 
 

@@ -2,16 +2,13 @@
 
 from tvm import relax
 
-from ...ir.operators import BROADCASTING
+from ...ir.operators import BROADCASTING, UNARY
 from ...ir.tensor import int64, tensor, tensors
 from ..signature import Decline, Layouts, Signature, axes_of, position, rule
 
 
-@rule("""
-    abs acos acosh asin asinh astype atan atanh bitwise_not ceil clip cos cosh erf exp floor
-    isfinite isinf isnan log logical_not negative round rsqrt sigmoid sign sin sinh sqrt square
-    tan tanh trunc nn.gelu nn.gelu_tanh nn.leakyrelu nn.relu nn.selu nn.silu nn.softplus
-    nn.dropout full_like ones_like zeros_like wrap_param hint_on_device to_vdevice bucketize
+@rule(f"""
+    {UNARY} nn.dropout full_like ones_like zeros_like wrap_param hint_on_device to_vdevice bucketize
     ccl.allreduce ccl.broadcast_from_worker0
 """)
 def unary(call: relax.Call) -> Signature:
