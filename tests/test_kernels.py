@@ -19,7 +19,7 @@ from tvm_layout_ext.cpu.machine import Machine
 from tvm_layout_ext.cpu.rules import KINDS
 from tvm_layout_ext.ir.runner import Runner
 from tvm_layout_ext.kernel.nests import Nest, read_nests
-from tvm_layout_ext.kernel.stages import find_all
+from tvm_layout_ext.kernel.stages import find_all, variables
 
 AVX2 = Target({"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "haswell"})
 AVX512 = Target({"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "skylake-avx512"})
@@ -129,6 +129,19 @@ def test_tiles_fit_the_registers(target):
         tile = kernel.tile(machine, rows, columns)
         assert tile.rows <= rows
         assert (tile.rows + 1) * tile.columns // kernel.lanes < machine.registers
+
+
+@pytest.mark.parametrize(("size", "is_fetched"), [(7, False), (112, True)])
+def test_data_beyond_the_cache_is_fetched_ahead(size, is_fetched):
+    def body(g):
+        wide = g.conv(image(g, 96, size, is_free=False), 96, 3, groups=96, padding=1, strides=2)
+        return g.conv(wide, 16)
+
+    scheduled = kernels(Graph(body), AVX2, "scheduling").values()
+    for kind in "depthwise", "convolution":
+        (func,) = [f for f in scheduled if kind in f.attrs.get(KINDS, "")]
+        hints = [c for c in find_all(tvm.ir.Call, func.body) if intrinsic_name(c) == "prefetch"]
+        assert any(func.params[0] in variables(hint) for hint in hints) == is_fetched
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(None, 1e-4), ("float16", 1e-3)])

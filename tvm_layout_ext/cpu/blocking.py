@@ -4,8 +4,10 @@ import math
 from typing import NamedTuple
 
 import tvm
+from tvm.ir import Var
 
 from ..ir.tensor import Extent, estimate_elements
+from ..kernel.stages import shape_of
 from .machine import Machine
 from .microkernels import Microkernel, Tile
 
@@ -23,6 +25,13 @@ class Blocking(NamedTuple):
     panel: int  # pieces whose weights stay cached while they meet all the tiles of a task
     tiles: int  # of one task, at most
     streams_weights: bool  # whether they come from beyond the cache, and so are fetched ahead
+
+
+def is_far(machine: Machine, buffer: Var) -> bool:
+    """Whether it has left a core's cache before the next kernel reads it. A free size may."""
+    shape, itemsize = shape_of(buffer), tvm.DataType(str(buffer.dtype)).itemsize
+    is_fixed = all(isinstance(extent, int) for extent in shape)
+    return not is_fixed or math.prod(shape) * itemsize > machine.level2 // 2
 
 
 def _largest_divisor(number: int, most: int) -> int:

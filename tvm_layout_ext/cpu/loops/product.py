@@ -9,7 +9,6 @@ import math
 from dataclasses import dataclass, replace
 from functools import partial
 
-import tvm
 from tvm import tirx
 from tvm.ir import Expr, Var
 
@@ -19,11 +18,13 @@ from ...ir.tensor import Extent, equals, estimate_elements, int64, substitute
 from ...kernel import addresses, emit
 from ...kernel.nests import Extents, Nest, without_cast
 from ...kernel.stages import find_all, variables
-from ..blocking import block
+from ..blocking import block, is_far
 from ..descriptions import Product
 from ..machine import Machine
 from ..microkernels import choose
 from .tile import Ahead, Place, Rows, TileProduct, prefetch_lines
+
+_FEW_STRIPS = 2
 
 
 def strides(load: Load, axes: Extents) -> list[Extent]:
@@ -135,9 +136,16 @@ class ProductLoops:
         self.blocking = block(machine, self.wide or self.kernel, self.tile, *sizes, bool(self.wide))
         # The result and a residual: a strip of theirs is too short for the CPU to foresee.
         whole = [nest.buffer, *map(loaded_buffer, find_all(Load, nest.value))]
-        size = estimate_elements(nest.axes.values()) * tvm.DataType(nest.buffer.dtype).itemsize
-        is_far = not self.batch and (size > machine.level2 // 2 or not isinstance(self.count, int))
-        self.far = [b for b in dict.fromkeys(whole) if is_far and _is_alike(b, nest.buffer)]
+        fetches = not self.batch and is_far(machine, nest.buffer)
+        self.far = [b for b in dict.fromkeys(whole) if fetches and _is_alike(b, nest.buffer)]
+        # Data that only a few strips read is waited for, unless it is fetched ahead too.
+        data = loaded_buffer(self.left)
+        self.fetches_rows = (
+            estimate_elements([self.strips]) <= _FEW_STRIPS
+            and is_far(machine, data)
+            and is_same(math.prod(data.shape), self.count * self.terms.run)
+            and equals(self.runs * self.blocking.pieces * self.terms.stride, 1)
+        )
         self.strip_size = self.runs * self.terms.run * self.tile.columns
 
     def statement(self) -> tirx.Stmt:
@@ -212,6 +220,7 @@ class ProductLoops:
                 piece,
                 p > 0 if panels > 1 else None,
                 ahead if streams and self.product.is_packed and height > 1 else None,
+                fetches_rows=self.fetches_rows,
             )
             count = (
                 tirx.min(int64(width), self.columns - strip * width) if self._has_tail else width

@@ -16,6 +16,7 @@ from ..microkernels import Microkernel, Tile
 
 _CACHE_LINE = 64
 _LINES_AHEAD = 16  # into the first-level cache
+_TILES_AHEAD = 2
 
 
 class Place(NamedTuple):
@@ -74,6 +75,7 @@ class TileProduct:
     resumes: Expr | None = None  # whether `sums` holds earlier terms
     ahead: Ahead | None = None
     widened: Var | None = None  # where it leaves a narrow weight, as it has widened it
+    fetches_rows: bool = False  # those of a later tile, which must follow its own without gaps
 
     def statement(self) -> tirx.Stmt:
         (rows, columns), lanes = self.tile, self.kernel.lanes
@@ -112,7 +114,7 @@ class TileProduct:
             steps = emit.unrolled(
                 many, lambda i: self._step(totals, starts, first, k + i, step + i)
             )
-            return emit.sequence([*self._prefetches(step, many), steps])
+            return emit.sequence([*self._prefetches(starts, step, many), steps])
 
         def one_run(index: Expr, turns: Extent) -> tirx.Stmt:
             return emit.named(
@@ -201,8 +203,12 @@ class TileProduct:
         loading = _load(Place(factor), Place(self.left.buffer, at), kernel.depth)
         return emit.sequence([loading, write(factor, 0, spread, width)])
 
-    def _prefetches(self, step: Expr, many: int) -> Iterator[tirx.Stmt]:
+    def _prefetches(self, starts: Var, step: Expr, many: int) -> Iterator[tirx.Stmt]:
         """For so many steps."""
+        if self.fetches_rows:
+            pace = self.tile.rows * self.kernel.depth
+            later = read(starts, 0) + (_TILES_AHEAD * self.run + step) * pace
+            yield prefetch_lines(Place(self.left.buffer, later), many * pace)
         line = _CACHE_LINE // tvm.DataType(self.kernel.right).itemsize
         per_step = self.tile.columns * self.kernel.depth
         # Narrow vectors read a line in several steps, which hides their stream from the CPU.
@@ -229,7 +235,7 @@ def _prefetch(place: Place, offset: Extent, level: int) -> tirx.Stmt:
     )
 
 
-def prefetch_lines(place: Place, count: int) -> tirx.Stmt:
-    """So many elements, into the second-level cache."""
+def prefetch_lines(place: Place, count: int, level: int = 2) -> tirx.Stmt:
+    """So many elements, into that level of the cache."""
     line = _CACHE_LINE // tvm.DataType(str(place.buffer.dtype)).itemsize
-    return emit.sequence(_prefetch(place, at, level=2) for at in range(0, count, line))
+    return emit.sequence(_prefetch(place, at, level) for at in range(0, count, line))

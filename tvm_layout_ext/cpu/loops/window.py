@@ -2,22 +2,27 @@
 a pool, or a sum over pixels. A tile holds several positions of a few vectors of channels.
 """
 
+
 import tvm_ffi
 from tvm import tirx
 from tvm.ir import Expr, Var
 
-from ...compat import Load
+from ...compat import Load, loaded_buffer
 from ...ir.tensor import Extent, equals, estimate_elements, int64, plain, substitute
 from ...kernel import emit
-from ...kernel.addresses import read, write
+from ...kernel.addresses import offset_of, read, write
 from ...kernel.formulas import combine, reads_memory
 from ...kernel.nests import Accumulation, Nest, simplified, without_cast
 from ...kernel.stages import find_all, split_guard, variables
+from ..blocking import is_far
 from ..machine import Machine
+from .product import strides
+from .tile import Place, prefetch_lines
 
 _ACCUMULATORS = 8
 _LONGEST_UNROLLED_WINDOW = 11
 _ENOUGH_TASKS = 96
+_LINEAR = tirx.Add, tirx.Sub, tirx.Mul
 
 At = dict[Var, Extent]
 
@@ -34,6 +39,16 @@ def _without_padding(sums: Accumulation) -> tuple[list[Expr], Expr]:
         if is_zero and not any(map(reads_memory, guards)):
             return guards, inside.astype(term.ty) * term.b
     return [], term
+
+
+def _is_linear(load: Load) -> bool:
+    """Whether its address may be computed anywhere: it reads no memory and divides by nothing."""
+
+    def is_sum(x: Expr) -> bool:
+        is_leaf = isinstance(x, tirx.IntImm | Var)
+        return is_leaf or (isinstance(x, _LINEAR) and is_sum(x.a) and is_sum(x.b))
+
+    return all(map(is_sum, load.indices))
 
 
 class WindowLoops:
@@ -55,6 +70,10 @@ class WindowLoops:
         heights = range(tallest, (tallest - 1) // 2, -1)
         self.height = min(heights, key=lambda height: -(-width // height) * (height + 1))
         self.vectors = max(1, _ACCUMULATORS // 2 // self.height)
+        # A tile strides through memory, so the CPU does not foresee what the next one needs.
+        loads = [] if find_all(tirx.Let, self.term) else find_all(Load, self.term)
+        data = [x for x in loads if self.along in variables(x)]
+        self.far = [x for x in data if is_far(machine, loaded_buffer(x)) and _is_linear(x)]
 
     def _sliding_tap(self) -> Var | None:
         axes = {*self.nest.axes, *self.sums.axes}
@@ -126,6 +145,20 @@ class WindowLoops:
         is_clear = all(equals(plain(inside(n * self.height)), 1) for n in (1, count - 2))
         return ends + [([], tile * self.height, not is_clear)] * (count > 2)
 
+    def _fetch_next(self, load: Load, at: At, start: Extent, count: int) -> tirx.Stmt:
+        """The elements that `load` stands for in the tile after this one."""
+        position, tap = strides(load, {self.along: 1, self.tap: 1})
+        stride = (
+            position // tap if isinstance(position, int) and isinstance(tap, int) and tap else 1
+        )
+
+        def fetch(r: Expr, tap: Expr) -> tirx.Stmt:
+            later = substitute(load, at | {self.along: start + self.height + r, self.tap: tap})
+            return prefetch_lines(Place(loaded_buffer(load), offset_of(later)), count, level=1)
+
+        taps = max(min(stride, self.taps), 1)  # the others are a neighbour's too
+        return emit.unrolled(self.height, lambda r: emit.unrolled(taps, lambda t: fetch(r, t)))
+
     def _tile(self, at: At, tile: Expr, channel: Expr, count: int) -> tirx.Stmt:
         width = -(-count // self.lanes) * self.lanes
         totals, stored = (emit.array(self.height * width, self.sums.term.ty) for _ in range(2))
@@ -160,10 +193,12 @@ class WindowLoops:
                 count, self.lanes, lambda c, n: emit.vector(n, lambda lane: element(c + lane))
             )
 
+        result, here = emit.load(self.nest.buffer, list(self.nest.axes)), {self.channel: channel}
         return emit.sequence(
             [
                 *map(emit.allocate, (totals, stored)),
                 each(lambda i: write(totals, i, self.sums.init)),
+                *(self._fetch_next(result, at | here, first, count) for _ in self.far[:1]),
                 adding,
                 # Through memory, so that the epilogue need not be written out for each position.
                 each(lambda i: write(stored, i, read(totals, i))),
@@ -206,7 +241,10 @@ class WindowLoops:
                 self.taps,
                 lambda tap: emit.unrolled(self.height, lambda r: add(known | {self.tap: tap}, r)),
             )
-            return emit.when([substitute(guard, known) for guard in row_guards], taps)
+            here = known | {self.channel: channel}
+            fetches = (self._fetch_next(x, here, start, count) for x in self.far)
+            conditions = [substitute(guard, known) for guard in row_guards]
+            return emit.when(conditions, emit.sequence([*fetches, taps]))
 
         *outer, inner = rolled.values() or [1]
         return emit.hidden(
