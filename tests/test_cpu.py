@@ -163,6 +163,25 @@ def network(g):
     return op.matmul(op.mean(nn.gelu(g.conv(x, 12)), [2, 3]), g.const(12, 5))
 
 
+def test_windows_at_every_free_width():
+    def body(g):
+        x = g.given(g.random(1, 19, 3, 5), [1, 19, symbol("h"), symbol("w")])
+        results = [
+            g.conv(x, 19, 3, groups=19, padding=1),
+            g.conv(x, 19, 5, groups=19, padding=(2, 1, 2, 3), strides=2),
+            g.conv(x, 19, 3, groups=19, padding=(9, 9, 9, 12), dilation=9),
+            nn.max_pool2d(x, 3, 2, 1, ceil_mode=True),
+            g.conv(g.conv(x, 3), 8, 3, padding=1),
+        ]
+        return list(map(g.emit, results))
+
+    graph = Graph(body)
+    ours, plain = Runner(graph.mod, tle.compile(graph.mod)), Runner(graph.mod)
+    for width in *range(1, 31), 171, 400:
+        inputs = [graph.random(1, 19, 3, width)]
+        assert_close(ours(inputs), plain(inputs))
+
+
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 1e-2), ("bfloat16", 5e-2)])
 def test_narrow_types(dtype, tolerance):
     graph = Graph(network)

@@ -18,6 +18,7 @@ from ..machine import Machine
 
 _LONGEST_PERIOD = 8
 _LONGEST_ROW = 4096  # a longer one is shared among threads
+_SHORTEST_TASK = 512
 
 
 def _cuts(store: tirx.Stmt, column: Var, extent: int) -> list[int]:
@@ -111,4 +112,16 @@ def elementwise_loops(nest: Nest, machine: Machine) -> tirx.Stmt:
             _vectors(own, column, a, b - a, lanes) for a, b in itertools.pairwise(cuts)
         )
 
-    return emit.threads([*(axes[axis] for axis in outer), parts], nest.work, row)
+    extents = [axes[axis] for axis in outer]
+    if is_long or all(isinstance(n, int) for n in extents):
+        return emit.threads([*extents, parts], nest.work, row)
+    # A task divides by each free extent to find its place, so it takes several short rows.
+    *others, count = extents
+    many = max(_SHORTEST_TASK // max(extent, 1), 1)
+
+    def rows(indices: list[Expr]) -> tirx.Stmt:
+        *place, first = *indices[:-1], indices[-1] * many
+        length = tirx.min(int64(count) - first, many) if many > 1 else 1
+        return emit.loop(length, lambda i: row([*place, i]), start=first)
+
+    return emit.threads([*others, (count + many - 1) // many], nest.work, rows)

@@ -2,17 +2,19 @@
 a pool, or a sum over pixels. A tile holds several positions of a few vectors of channels.
 """
 
+import itertools
 
 import tvm_ffi
 from tvm import tirx
 from tvm.ir import Expr, Var
 
 from ...compat import Load, loaded_buffer
-from ...ir.tensor import Extent, equals, estimate_elements, int64, plain, substitute
+from ...ir.extents import greatest, holds, simplify
+from ...ir.tensor import Extent, estimate_elements, int64, substitute
 from ...kernel import emit
 from ...kernel.addresses import offset_of, read, write
 from ...kernel.formulas import combine, reads_memory
-from ...kernel.nests import Accumulation, Nest, simplified, without_cast
+from ...kernel.nests import Accumulation, Nest, without_cast
 from ...kernel.stages import find_all, split_guard, variables
 from ..blocking import is_far
 from ..machine import Machine
@@ -22,9 +24,12 @@ from .tile import Place, prefetch_lines
 _ACCUMULATORS = 8
 _LONGEST_UNROLLED_WINDOW = 11
 _ENOUGH_TASKS = 96
+_ORDERS = tirx.LT, tirx.LE, tirx.GT, tirx.GE
 _LINEAR = tirx.Add, tirx.Sub, tirx.Mul
 
 At = dict[Var, Extent]
+# Of a tile: when it applies, where it starts, and what padding it checks.
+_Variant = tuple[list[Expr], Extent, list[Expr]]
 
 
 def _without_padding(sums: Accumulation) -> tuple[list[Expr], Expr]:
@@ -61,11 +66,13 @@ class WindowLoops:
         # The last spatial axis is tiled, and the window unrolled along it, so that neighbouring
         # outputs share their loads.
         self.along, self.width = Var("none", "int64"), 1
+        self.row = Var("row", "int64")  # of a tile
         self.tap, self.taps = Var("none", "int64"), 1
         if (tap := self._sliding_tap()) is not None:
             self.along, self.tap = self.outer.pop(), tap
             self.width, self.taps = nest.axes[self.along], sums.axes[tap]
-        width = self.width if isinstance(self.width, int) else _ACCUMULATORS
+        # A free width takes one position less, so that the small last maps fill a tile too.
+        width = self.width if isinstance(self.width, int) else _ACCUMULATORS - 1
         tallest = max(min(width, _ACCUMULATORS, machine.registers - self.taps - 2), 1)
         heights = range(tallest, (tallest - 1) // 2, -1)
         self.height = min(heights, key=lambda height: -(-width // height) * (height + 1))
@@ -107,43 +114,49 @@ class WindowLoops:
 
         return emit.threads([*extents, parts], self.nest.work, task)
 
-    def _cases(self, tile: Expr) -> list[tuple[list[Expr], Extent, bool]]:
-        """Each variant of a tile: when it applies, where it starts, and if it checks padding."""
-        edges = [guard for guard in self.guards if self.along in variables(guard)]
-        is_fixed = isinstance(self.width, int)
-        # The last tile overlaps the one before it, so that none is partial.
-        start = (
-            tirx.min(tile * self.height, int64(self.width - self.height))
-            if is_fixed
-            else tile * self.height
-        )
+    def _start(self, tile: Expr) -> Expr:
+        """The last tile overlaps the one before it, so only a short axis has a partial one."""
+        return tirx.min(tile * self.height, int64(greatest(self.width - self.height, 0)))
 
-        def inside(first: Extent) -> Expr:
-            # A padding's guards each bound the position from one side.
+    def _at_the_ends(self, edge: Expr) -> Expr:
+        """A guard, left out for the positions and taps of a whole tile where it cannot fail."""
+        room = edge.b - edge.a if isinstance(edge, tirx.LT | tirx.LE) else edge.a - edge.b
+        slope = simplify(substitute(room, {self.along: self.along + 1}) - room)
+        if not isinstance(slope, int):
+            return edge
+        worst = 0 if slope > 0 else self.width - self.height
+        safe = [
+            tirx.EQ(self.row * self.taps + self.tap, int64(row * self.taps + tap))
+            for row, tap in itertools.product(range(self.height), range(self.taps))
+            if holds(substitute(edge, {self.along: worst + row, self.tap: tap}))
+        ]
+        return tirx.any(*safe, edge)
+
+    def _cases(self, tile: Expr) -> list[_Variant]:
+        edges, start = [g for g in self.guards if self.along in variables(g)], self._start(tile)
+        is_fixed = isinstance(self.width, int)
+        partial: _Variant = ([], start, edges + [self.along < self.width] * (not is_fixed))
+        # A padding's guards each bound the position from one side.
+        if not all(isinstance(g, _ORDERS) and not find_all(tirx.FloorMod, g) for g in edges):
+            return [partial]
+        if not is_fixed:
+            return [
+                ([self.width >= self.height], start, list(map(self._at_the_ends, edges))),
+                partial,
+            ]
+
+        def is_inside(first: int) -> bool:
             rows, taps = (first, first + self.height - 1), (0, self.taps - 1)
             corners = [{self.along: row, self.tap: tap} for row in rows for tap in taps]
-            fits = int64(first + self.height) <= self.width
-            return simplified(
-                tirx.all(fits, *(substitute(g, at) for g in edges for at in corners)), {}
-            )
+            return all(holds(substitute(g, at)) for g in edges for at in corners)
 
-        if not all(
-            isinstance(g, tirx.LT | tirx.LE | tirx.GT | tirx.GE) and not find_all(tirx.FloorMod, g)
-            for g in edges
-        ):
-            return [([], start, True)]
-        if not is_fixed:
-            return [([inside(start)], start, False), ([], start, True)]
         # The first and the last know at compile time which taps to leave out.
         count, last = -(-self.width // self.height), self.width - self.height
         if count == 1 or not edges:
-            return [([], 0 if count == 1 else start, True)]
-        ends: list[tuple[list[Expr], Extent, bool]] = [
-            ([tile < 1], 0, True),
-            ([tile > count - 2], last, True),
-        ]
-        is_clear = all(equals(plain(inside(n * self.height)), 1) for n in (1, count - 2))
-        return ends + [([], tile * self.height, not is_clear)] * (count > 2)
+            return [([], 0 if count == 1 else start, edges)]
+        ends = [([tile < 1], 0, edges), ([tile > count - 2], last, edges)]
+        is_clear = all(is_inside(n * self.height) for n in (1, count - 2))
+        return [*ends, *[([], tile * self.height, [] if is_clear else edges)] * (count > 2)]
 
     def _fetch_next(self, load: Load, at: At, start: Extent, count: int) -> tirx.Stmt:
         """The elements that `load` stands for in the tile after this one."""
@@ -169,18 +182,12 @@ class WindowLoops:
                 lambda r: emit.vectors(count, self.lanes, lambda c: body(r * width + c)),
             )
 
-        *cases, (_, start, is_guarded) = self._cases(tile)
-        adding = self._add(at, start, channel, count, totals, is_guarded)
-        for conditions, start, is_guarded in reversed(cases):
-            adding = tirx.IfThenElse(
-                *conditions, self._add(at, start, channel, count, totals, is_guarded), adding
-            )
-        is_fixed = isinstance(self.width, int)
-        first = (
-            tirx.min(tile * self.height, int64(self.width - self.height))
-            if is_fixed
-            else tile * self.height
-        )
+        *cases, (_, start, edges) = self._cases(tile)
+        adding = self._add(at, start, channel, count, totals, edges)
+        for conditions, start, edges in reversed(cases):
+            variant = self._add(at, start, channel, count, totals, edges)
+            adding = tirx.IfThenElse(*conditions, variant, adding)
+        is_fixed, first = isinstance(self.width, int), self._start(tile)
 
         def finish(r: Expr) -> tirx.Stmt:
             def element(c: Expr) -> tirx.Stmt:
@@ -209,23 +216,17 @@ class WindowLoops:
         )
 
     def _add(
-        self, at: At, start: Extent, channel: Expr, count: int, totals: Var, is_guarded: bool
+        self, at: At, start: Extent, channel: Expr, count: int, totals: Var, edges: list[Expr]
     ) -> tirx.Stmt:
         rolled = {axis: n for axis, n in self.sums.axes.items() if not axis.same_as(self.tap)}
         width, per_tap = -(-count // self.lanes) * self.lanes, {self.along, self.tap, self.channel}
         row_guards = [guard for guard in self.guards if not variables(guard) & per_tap]
-        guards = [
-            g
-            for g in self.guards
-            if variables(g) & per_tap and (is_guarded or self.along not in variables(g))
-        ]
-        guards += (
-            [self.along < self.width] if is_guarded and not isinstance(self.width, int) else []
-        )
+        others = [g for g in self.guards if self.along not in variables(g)]
+        guards = [g for g in others if variables(g) & per_tap] + edges
 
         def add(known: At, r: Expr) -> tirx.Stmt:
             def update(c: Expr) -> tirx.Stmt:
-                here = known | {self.along: start + r, self.channel: channel + c}
+                here = known | {self.along: start + r, self.row: r, self.channel: channel + c}
                 total = combine(
                     self.sums.combine, read(totals, r * width + c), substitute(self.term, here)
                 )
