@@ -2,10 +2,11 @@
 
 import re
 
+import numpy as np
 import pytest
 import tvm
 from support import Graph, assert_close, calls, symbol
-from tvm import tirx
+from tvm import relax, tirx
 from tvm.relax import op
 from tvm.relax.op import nn
 from tvm.target import Target
@@ -154,6 +155,18 @@ def test_long_sums_are_blocked(dtype, tolerance):
     )
     got = Runner(graph.mod, tle.compile(graph.mod, dtype=dtype))(graph.inputs)
     assert_close(got, graph.run(), tolerance)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(None, 1e-4), ("float16", 1e-3)])
+def test_a_free_count_of_rows_may_end_in_a_short_tile(dtype, tolerance):
+    weight = np.random.default_rng(0).uniform(-1, 1, (6144, 100)).astype("float32")
+    graph = Graph(
+        lambda g: op.matmul(g.given(g.random(1, 6144), [symbol("n"), 6144]), relax.const(weight))
+    )
+    runner = Runner(graph.mod, tle.compile(graph.mod, dtype=dtype))
+    for rows in *range(1, 20), 193, 194:
+        x = graph.random(rows, 6144)
+        assert_close(runner([x]), [x @ weight], tolerance)
 
 
 @pytest.mark.parametrize("size", [2, 4])

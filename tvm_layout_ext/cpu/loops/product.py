@@ -21,10 +21,11 @@ from ...kernel.stages import find_all, variables
 from ..blocking import block, is_far
 from ..descriptions import Product
 from ..machine import Machine
-from ..microkernels import choose
+from ..microkernels import Tile, choose
 from .tile import Ahead, Place, Rows, TileProduct, prefetch_lines
 
 _FEW_STRIPS = 2
+_SHORT_TILE = 2
 
 
 def strides(load: Load, axes: Extents) -> list[Extent]:
@@ -146,6 +147,12 @@ class ProductLoops:
             and is_same(math.prod(data.shape), self.count * self.terms.run)
             and equals(self.runs * self.blocking.pieces * self.terms.stride, 1)
         )
+        # A free batch or length is often 1, where a whole tile would be slower than the memory.
+        self.may_be_short = (
+            product.operator == "matmul"
+            and self.blocking.streams_weights
+            and not isinstance(self.count, int)
+        )
         self.strip_size = self.runs * self.terms.run * self.tile.columns
 
     def statement(self) -> tirx.Stmt:
@@ -240,13 +247,17 @@ class ProductLoops:
                     own,
                 )
 
-            ending = emit.loop(tirx.min(int64(height), self.count - (first + t) * height), finish)
+            left_over = self.count - (first + t) * height
+            ending = emit.loop(tirx.min(int64(height), left_over), finish)
             if self.wide is None:
                 adding = product.statement()
             else:
                 later = replace(product, kernel=self.wide, right=Place(widened))
                 leading = replace(product, widened=widened)
                 adding = tirx.IfThenElse(t < 1, leading.statement(), later.statement())
+            if self.may_be_short:
+                short = replace(product, tile=Tile(_SHORT_TILE, width), fetches_rows=False)
+                adding = tirx.IfThenElse(left_over <= _SHORT_TILE, short.statement(), adding)
             stride = self.nest.axes[self.column]
             fetching = emit.loop(
                 height * bool(self.far),
