@@ -31,7 +31,7 @@ def is_far(machine: Machine, buffer: Var) -> bool:
     """Whether it has left a core's cache before the next kernel reads it. A free size may."""
     shape, itemsize = shape_of(buffer), tvm.DataType(str(buffer.dtype)).itemsize
     is_fixed = all(isinstance(extent, int) for extent in shape)
-    return not is_fixed or math.prod(shape) * itemsize > machine.level2 // 2
+    return not is_fixed or machine.outgrows_cache(math.prod(shape) * itemsize)
 
 
 def _largest_divisor(number: int, most: int) -> int:
@@ -60,7 +60,7 @@ def block(
         pieces = run // piece
         panel = _largest_divisor(runs * pieces, most // piece)
 
-    streams = steps * step_bytes * all_strips > machine.level2 // 2
+    streams = machine.outgrows_cache(steps * step_bytes * all_strips)
     tile_bytes = (
         tile.rows * estimate_elements([run]) * kernel.depth * tvm.DataType(kernel.left).itemsize
     )

@@ -27,6 +27,10 @@ class Machine:
         """Narrower types are computed in 32 bits, or feed something that is."""
         return self.vector_bytes // max(4, tvm.DataType(str(dtype)).itemsize)
 
+    def outgrows_cache(self, size: int) -> bool:
+        """Whether so many bytes leave a core's cache before their next use. They get half of it."""
+        return size > self.level2 // 2
+
 
 def _host_caches() -> dict[str, int]:
     sizes = {}

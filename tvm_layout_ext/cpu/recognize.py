@@ -7,12 +7,11 @@ from tvm import tirx
 from ..compat import Load
 from ..ir.extents import holds
 from ..ir.tensor import plain, substitute
-from ..kernel.addresses import offset_of
+from ..kernel.addresses import offset_of, strides
 from ..kernel.nests import Nest, simplified, without_cast
 from ..kernel.stages import find_all, variables
 from . import microkernels
 from .descriptions import Product
-from .loops.product import strides
 from .machine import Machine
 
 

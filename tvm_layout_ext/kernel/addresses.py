@@ -1,14 +1,14 @@
 """Elements by their place in memory, so that a loop may run across several axes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import tvm_ffi
 from tvm import tirx
 from tvm.ir import Expr, Var
 
 from ..compat import Load, loaded_buffer
-from ..ir.extents import is_same
+from ..ir.extents import is_same, simplify
 from ..ir.tensor import Extent, equals, int64, substitute
 from . import emit
 from .stages import shape_of
@@ -19,6 +19,16 @@ def offset_of(load: Load) -> Expr:
     for index, extent in zip(load.indices, shape_of(loaded_buffer(load)), strict=True):
         offset = offset * extent + index.astype("int64")
     return offset
+
+
+def strides(load: Load, axes: Collection[Var]) -> list[Extent]:
+    """How far through memory each axis steps."""
+    origin = dict.fromkeys(axes, 0)
+    offset = offset_of(load)
+    return [
+        simplify(substitute(offset, origin | {axis: 1}) - substitute(offset, origin))
+        for axis in axes
+    ]
 
 
 def _indices(buffer: Var, offset: Extent, lanes: int) -> list[Expr]:

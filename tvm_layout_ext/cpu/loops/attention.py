@@ -43,8 +43,8 @@ class AttentionLoops:
         self.batch, self.queries, self.heads, self.features = shape_of(self.q)
         _, self.keys, self.shared_heads, self.values = shape_of(self.v)
         height, width = tile
-        self.fetches_ahead = not isinstance(self.keys, int) or (
-            self.keys * self.shared_heads * (self.features + self.values) * 4 > machine.level2 // 2
+        self.fetches_ahead = not isinstance(self.keys, int) or machine.outgrows_cache(
+            self.keys * self.shared_heads * (self.features + self.values) * 4
         )
         # The scores of a block stay in the first-level cache.
         self.block = max(machine.level1 * 3 // 4 // (width * 4) // height, 1) * height

@@ -28,16 +28,6 @@ _FEW_STRIPS = 2
 _SHORT_TILE = 2
 
 
-def strides(load: Load, axes: Extents) -> list[Extent]:
-    """How far through memory each axis steps."""
-    origin = dict.fromkeys(axes, 0)
-    offset = addresses.offset_of(load)
-    return [
-        simplify(substitute(offset, origin | {axis: 1}) - substitute(offset, origin))
-        for axis in axes
-    ]
-
-
 @dataclass(frozen=True)
 class _Terms:
     """The reduced axes, the last of which make one run through the left operand."""
@@ -50,7 +40,7 @@ class _Terms:
     def of(left: Load, axes: Extents) -> "_Terms":
         steps = [
             pair
-            for pair in zip(axes.values(), strides(left, axes), strict=True)
+            for pair in zip(axes.values(), addresses.strides(left, axes), strict=True)
             if not equals(pair[0], 1)
         ]
         run, stride = steps.pop() if steps else (1, 1)

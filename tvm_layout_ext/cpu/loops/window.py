@@ -12,13 +12,12 @@ from ...compat import Load, loaded_buffer
 from ...ir.extents import greatest, holds, simplify
 from ...ir.tensor import Extent, estimate_elements, int64, substitute
 from ...kernel import emit
-from ...kernel.addresses import offset_of, read, write
+from ...kernel.addresses import offset_of, read, strides, write
 from ...kernel.formulas import combine, reads_memory
 from ...kernel.nests import Accumulation, Nest, without_cast
 from ...kernel.stages import find_all, split_guard, variables
 from ..blocking import is_far
 from ..machine import Machine
-from .product import strides
 from .tile import Place, prefetch_lines
 
 _ACCUMULATORS = 8
@@ -160,7 +159,7 @@ class WindowLoops:
 
     def _fetch_next(self, load: Load, at: At, start: Extent, count: int) -> tirx.Stmt:
         """The elements that `load` stands for in the tile after this one."""
-        position, tap = strides(load, {self.along: 1, self.tap: 1})
+        position, tap = strides(load, [self.along, self.tap])
         stride = (
             position // tap if isinstance(position, int) and isinstance(tap, int) and tap else 1
         )
@@ -200,12 +199,15 @@ class WindowLoops:
                 count, self.lanes, lambda c, n: emit.vector(n, lambda lane: element(c + lane))
             )
 
-        result, here = emit.load(self.nest.buffer, list(self.nest.axes)), {self.channel: channel}
+        fetches = []
+        if self.far:  # then the result is taken to be far too
+            result = emit.load(self.nest.buffer, list(self.nest.axes))
+            fetches.append(self._fetch_next(result, at | {self.channel: channel}, first, count))
         return emit.sequence(
             [
                 *map(emit.allocate, (totals, stored)),
                 each(lambda i: write(totals, i, self.sums.init)),
-                *(self._fetch_next(result, at | here, first, count) for _ in self.far[:1]),
+                *fetches,
                 adding,
                 # Through memory, so that the epilogue need not be written out for each position.
                 each(lambda i: write(stored, i, read(totals, i))),
