@@ -29,6 +29,9 @@ MODELS = {
     "style_transfer": ("nets", (1, 3, 64, 64)),
     "UNet": ("nets", (1, 3, 64, 64)),
     "espcn": ("nets", (1, 3, 64, 64)),
+    "pose_resnet": ("nets", (1, 3, 256, 192)),
+    "generator": ("nets", (1, 100, 1, 1)),
+    "squeezenet1_1": ("torchvision", IMAGE),
     "CoordConv": ("nets", (1, 3, 64, 64)),
     "CenterNetHead": ("nets", (1, 3, 64, 64)),
     "crop": ("onnx", (1, 3, 64, 64)),
@@ -42,9 +45,23 @@ MODELS = {
 }
 
 
+# How ONNX Runtime quantizes a model whose name ends so. The first that fits counts.
+FORMS = {
+    "_dynamic_int8": None,
+    "_signed_operator_int8": ("QOperator", "QInt8"),
+    "_operator_int8": ("QOperator", "QUInt8"),
+    "_signed_int8": ("QDQ", "QInt8"),
+    "_int8": ("QDQ", "QUInt8"),
+}
+
+
+def unquantized(name: str) -> str:
+    return name.removesuffix(next(filter(name.endswith, FORMS), ""))
+
+
 def _origin(name: str) -> tuple[str, tuple[int, ...]]:
     """Any other name is taken for a timm classifier."""
-    return MODELS.get(name.removesuffix("_int8"), ("timm", IMAGE))
+    return MODELS.get(unquantized(name), ("timm", IMAGE))
 
 
 def inputs(name: str) -> list[np.ndarray]:
@@ -106,14 +123,19 @@ def _crop() -> onnx.ModelProto:
     return model
 
 
-def quantize(source: Path, result: Path, images: list[np.ndarray]) -> None:
-    """Q/DQ pairs, per channel and with unsigned activations."""
+def quantize(source: Path, result: Path, images: list[np.ndarray], form: str = "_int8") -> None:
+    """With a scale for each channel of a weight. Dynamically, only the matmuls."""
     from onnxruntime import quantization
 
+    if (static := FORMS[form]) is None:
+        quantization.quantize_dynamic(source, result, ["MatMul"], per_channel=True)
+        return
     feeds = ({onnx.load(source).graph.input[0].name: image} for image in images)
     reader = SimpleNamespace(get_next=lambda: next(feeds, None))
-    unsigned = quantization.QuantType.QUInt8
-    quantization.quantize_static(source, result, reader, per_channel=True, activation_type=unsigned)
+    spelling, data = quantization.QuantFormat[static[0]], quantization.QuantType[static[1]]
+    quantization.quantize_static(
+        source, result, reader, spelling, per_channel=True, activation_type=data
+    )
 
 
 def onnx_file(name: str) -> Path:
@@ -127,7 +149,8 @@ def onnx_file(name: str) -> Path:
         if name == "crop":
             onnx.save(_crop(), path)
         elif name.endswith("_int8"):
-            quantize(onnx_file(name.removesuffix("_int8")), path, inputs(name))
+            base = unquantized(name)
+            quantize(onnx_file(base), path, inputs(name), name.removeprefix(base))
         else:
             import torch
 

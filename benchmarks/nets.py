@@ -53,6 +53,28 @@ def espcn() -> nn.Module:
     )
 
 
+def _doubling(c_in: int, c_out: int) -> nn.Module:
+    conv = nn.ConvTranspose2d(c_in, c_out, 4, 2, 1, bias=False)
+    return nn.Sequential(conv, nn.BatchNorm2d(c_out), nn.ReLU())
+
+
+def pose_resnet() -> nn.Module:
+    """Heat maps of 17 joints, from ResNet-18 and three transposed convolutions."""
+    import torchvision
+
+    trunk = list(torchvision.models.resnet18().children())[:-2]
+    return nn.Sequential(
+        *trunk, *(_doubling(c, 256) for c in (512, 256, 256)), nn.Conv2d(256, 17, 1)
+    )
+
+
+def generator() -> nn.Module:
+    """DCGAN's."""
+    stages = (_doubling(c, c // 2) for c in (512, 256, 128))
+    first, last = nn.ConvTranspose2d(100, 512, 4), nn.ConvTranspose2d(64, 3, 4, 2, 1)
+    return nn.Sequential(first, nn.ReLU(), *stages, last, nn.Tanh())
+
+
 class UNet(nn.Module):
     def __init__(self) -> None:
         super().__init__()
