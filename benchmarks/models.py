@@ -60,7 +60,9 @@ def unquantized(name: str) -> str:
 
 
 def _origin(name: str) -> tuple[str, tuple[int, ...]]:
-    """Any other name is taken for a timm classifier."""
+    """`gpt2@16` is a model type of transformers on 16 tokens. Any other name is one of timm's."""
+    if "@" in name:
+        return "configuration", (1, int(name.removesuffix("_free").partition("@")[2]))
     return MODELS.get(unquantized(name), ("timm", IMAGE))
 
 
@@ -95,6 +97,8 @@ def network(name: str) -> tuple[Any, tuple[Any, ...]]:
         "nets": lambda name: getattr(nets, name)(),
     }
     torch.manual_seed(0)
+    if source == "configuration":
+        return nets.Seeded(name.partition("@")[0]).eval(), (torch.from_numpy(inputs(name)[0]),)
     net = make[source](name.removesuffix("_free"))
     # Fresh statistics make the activations of deep models vanish, which would hide errors.
     for module in net.modules():

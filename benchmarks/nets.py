@@ -145,3 +145,31 @@ class Pretrained(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.inner(x)[0]
+
+
+class Seeded(nn.Module):
+    """The first layers of a text model of transformers, no wider than BERT's, without its head."""
+
+    SIZES: ClassVar = {
+        "num_hidden_layers": 3,
+        "hidden_size": 768,
+        "intermediate_size": 3072,
+        "num_attention_heads": 12,
+        "num_key_value_heads": 4,
+        "head_dim": 64,
+        "vocab_size": 10000,
+    }
+
+    def __init__(self, model_type: str) -> None:
+        import transformers
+
+        super().__init__()
+        config = transformers.AutoConfig.for_model(model_type, use_cache=False, pad_token_id=0)
+        for key, most in self.SIZES.items():
+            if isinstance(size := getattr(config, key, None), int) and size > most:
+                setattr(config, key, most)
+        inner = transformers.AutoModel.from_config(config, dtype="float32")
+        self.inner = inner.get_encoder() if config.is_encoder_decoder else inner
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.inner(x)[0]
