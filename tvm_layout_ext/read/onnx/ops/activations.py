@@ -29,6 +29,11 @@ def gelu(node: Node, x: Expr, bias: Expr | None = None, *, approximate: str = "n
     return (op.nn.gelu if is_exact else op.nn.gelu_tanh)(x if bias is None else x + bias)
 
 
+@converts("QuickGelu", MICROSOFT)
+def quick_gelu(_: Node, x: Expr, *, alpha: float = 1.702) -> Expr:
+    return x * op.sigmoid(x if alpha == 1 else x * like(x, alpha))
+
+
 @converts("HardSigmoid")
 def hard_sigmoid(_: Node, x: Expr, *, alpha: float = 0.2, beta: float = 0.5) -> Expr:
     return op.clip(like(x, alpha) * x + like(x, beta), 0, 1)

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import TypedDict
 
 from tvm import relax
@@ -15,7 +14,6 @@ from ....ir.extents import Extent
 from ...parts import moving, windows
 from ...parts.values import (
     arange,
-    axis_of,
     cast,
     computing_type,
     dtype_of,
@@ -26,7 +24,7 @@ from ...parts.values import (
     shape_of,
 )
 from ...parts.windows import Sliding
-from ..node import MICROSOFT, Node, UseDefinition, converts, in_full_precision
+from ..node import Node, converts, in_full_precision
 
 Ints = Sequence[int]
 
@@ -232,59 +230,6 @@ def group_norm(node: Node, x: Expr, *weights: Expr, num_groups: int, epsilon: fl
     if node.opset < 21:  # one weight for each group
         weights = tuple(op.repeat(weight, shape_of(x)[1] // num_groups, 0) for weight in weights)
     return op.nn.group_norm(x, *weights, num_groups, 1, list(range(2, x.ty.ndim)), epsilon)
-
-
-def _over_last_axes(node: Node, x: Expr, axis: int, *weights: Expr) -> tuple[list[int], list[Expr]]:
-    axes = list(range(axis_of(axis, x.ty.ndim), x.ty.ndim))
-    if any(weight.ty.ndim > len(axes) or dtype_of(weight) != dtype_of(x) for weight in weights):
-        raise UseDefinition
-    return axes, [moving.expand(node.graph, weight, shape_of(x)[axes[0] :]) for weight in weights]
-
-
-@converts("LayerNormalization")
-def layer_norm(
-    node: Node,
-    x: Expr,
-    scale: Expr,
-    bias: Expr | None = None,
-    *,
-    axis: int = -1,
-    epsilon: float = 1e-5,
-) -> Expr:
-    if any(node.wanted[1:]):
-        raise UseDefinition
-    axes, weights = _over_last_axes(node, x, axis, scale, like(x, 0) if bias is None else bias)
-    return op.nn.layer_norm(x, *weights, axes, epsilon)
-
-
-@converts("RMSNormalization SimplifiedLayerNormalization")
-def rms_norm(
-    node: Node, x: Expr, scale: Expr, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
-) -> Expr:
-    axes, weights = _over_last_axes(
-        node, x, axis, scale
-    )  # its sums are never narrower than float32
-    return op.nn.rms_norm(x, *weights, axes, epsilon)
-
-
-@converts("SkipLayerNormalization", MICROSOFT)
-def skip_layer_norm(
-    node: Node,
-    x: Expr,
-    skip: Expr,
-    scale: Expr,
-    beta: Expr | None = None,
-    bias: Expr | None = None,
-    *,
-    epsilon: float = 1e-12,
-) -> tuple[Expr | None, ...]:
-    total = emit(node.graph, x + skip if bias is None else x + skip + bias)
-    return (
-        layer_norm(replace(node, wanted=[True]), total, scale, beta, epsilon=epsilon),
-        None,
-        None,
-        total,
-    )
 
 
 @converts("LpNormalization")
