@@ -110,7 +110,7 @@ def group_query_attention(
         if cos is None or sin is None:
             raise Decline("with do_rotary=1, it needs its tables of cosines and sines")
         at = step.positions if position_ids is None else position_ids
-        cos, sin = (op.expand_dims(rows(graph, table, at), 2) for table in (cos, sin))
+        cos, sin = (emit(graph, op.expand_dims(rows(graph, t, at), 2)) for t in (cos, sin))
         q, k = (rotated(graph, x, cos, sin, bool(rotary_interleaved)) for x in (q, k))
     keys, values = (
         cache.written(graph, past, swapped(graph, new), step.starts, step.slots)
