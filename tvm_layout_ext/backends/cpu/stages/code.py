@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import tvm
 import tvm_ffi
@@ -10,11 +10,38 @@ from tvm import relax, tirx
 from tvm.ir.transform import PassContext
 from tvm.target import Target
 
+from ....ir.bindings import functions, map_scopes, updated, with_value
 from ....runtime.threads import side_by_side
 from ..library import Executable, kernels_of, leaving_out
 from ..machine import triple
 
 _LEAST_IN_A_PART, _MOST_PARTS = 8, 8
+# These read the table of extents, where each entry is written once.
+_READS_EXTENTS = {"vm.builtin.make_shape", "vm.builtin.make_prim_value"}
+
+
+def _reading_extents_once(body: relax.SeqExpr) -> relax.SeqExpr:
+    """TVM builds a shape anew for each tensor, and a scalar for each call."""
+    firsts: dict[tvm_ffi.StructuralKey, relax.Var] = {}
+    twins: dict[relax.Expr, relax.Var] = {}
+    bindings = [binding for block in body.blocks for binding in block.bindings]
+    for index, binding in enumerate(bindings):
+        if not isinstance(call := binding.value, relax.Call):
+            continue
+        if isinstance(op := call.op, relax.ExternFunc) and op.global_symbol in _READS_EXTENTS:
+            first = firsts.setdefault(tvm_ffi.StructuralKey(call), binding.var)
+            twins |= {} if first.same_as(binding.var) else {binding.var: first}
+        elif twins and not twins.keys().isdisjoint(args := call.args[:]):
+            args = [twins.get(arg, arg) for arg in args]
+            new = relax.Call(op, args, call.attrs, call.ty_args, ret_ty=call.ty)
+            bindings[index] = with_value(binding, new)
+
+    def without(unused: Collection[relax.Expr]) -> relax.SeqExpr:
+        kept = [binding for binding in bindings if binding.var not in unused]
+        return relax.SeqExpr([relax.BindingBlock(kept)], body.body)
+
+    # Those in a tuple or in a branch are still needed.
+    return without(twins.keys() - relax.analysis.free_vars(without(twins))) if twins else body
 
 
 def lower_for_virtual_machine(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
@@ -26,7 +53,9 @@ def lower_for_virtual_machine(mod: tvm.IRModule, target: Target) -> tvm.IRModule
         passes.AttachGlobalSymbol(),
     ]
     with target:
-        return tvm.transform.Sequential(steps)(mod)
+        mod = tvm.transform.Sequential(steps)(mod)
+    changes = {name: map_scopes(func, _reading_extents_once) for name, func in functions(mod)}
+    return passes.Normalize()(updated(mod, changes))
 
 
 def _calls_a_kernel(kernel: tirx.PrimFunc) -> bool:
