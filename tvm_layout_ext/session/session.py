@@ -13,7 +13,7 @@ import tvm
 from tvm.target import Target
 
 from .. import files, pipeline
-from ..backends.cpu.machine import architecture, host_target, instruction_sets, runs_here
+from ..backends.cpu.machine import architecture, lacking_here, runs_here
 from ..errors import UnusualSizes, UserError, failing_with
 from ..precision.budget.samples import read_budget, read_samples
 from ..precision.keeping import read_keep
@@ -34,7 +34,7 @@ def _require_this_cpu(target: Target) -> None:
     if target.kind.name != "llvm":
         raise UserError("a session runs on a CPU. For other targets, call `compile`.")
     if not runs_here(target):
-        lacking = ", ".join(sorted(instruction_sets(target) - instruction_sets(host_target())))
+        lacking = ", ".join(sorted(lacking_here(target)))
         raise UserError(
             f"the target is {target.attrs.get('mcpu', architecture(target))}, and this "
             f"CPU lacks {lacking or 'its instructions'}. Compile for this CPU, or for an older one."

@@ -15,7 +15,7 @@ import tvm_layout_ext as tle
 from tvm_layout_ext import pipeline
 from tvm_layout_ext.backends.cpu.descriptions import Product
 from tvm_layout_ext.backends.cpu.machine import architecture, host_target, runs_here
-from tvm_layout_ext.backends.cpu.microkernels import MICROKERNELS
+from tvm_layout_ext.backends.cpu.microkernels import MICROKERNELS, amx
 from tvm_layout_ext.compat import constant_data
 from tvm_layout_ext.kernel.nests import read_nests
 from tvm_layout_ext.runtime.runner import Runner
@@ -88,7 +88,8 @@ def extremes(rng, shape, dtype, largest=np.inf):
 
 
 def test_every_microkernel_has_a_row():
-    assert set(ROWS) == set(MICROKERNELS)
+    """But for those of AMX, which have their own tests."""
+    assert {*ROWS, *(kernel.name for kernel in amx.MICROKERNELS)} == set(MICROKERNELS)
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,9 @@ from ...kernel.stages import shape_of
 from .machine import Machine
 from .microkernels import Microkernel, Tile
 
-# A panel of weights comes from memory while the one before it serves at least this many tiles.
-_TILES_TO_HIDE_MEMORY = 24
+# A panel of weights comes from memory while the one before it serves at least this many tiles,
+# of up to so many rows.
+_TILES_TO_HIDE_MEMORY, _USUAL_ROWS = 24, 8
 # Enough work for a task to outweigh what starting it costs, in steps of the microkernel.
 _LEAST_STEPS = 2048
 
@@ -63,10 +64,9 @@ def block(
     streams = machine.outgrows_cache(steps * step_bytes * all_strips)
     tile_bytes = tile.rows * estimate_elements([run]) * kernel.depth * kernel.left.bits // 8
     cached = machine.level2 // 3 // max(tile_bytes, 1)
-    tiles = (
-        max(cached, _TILES_TO_HIDE_MEMORY) if streams else math.ceil(_LEAST_STEPS / max(steps, 1))
-    )
-    tiles = max(tiles, _TILES_TO_HIDE_MEMORY) if widens else tiles
+    hiding = _TILES_TO_HIDE_MEMORY // math.ceil(tile.rows / _USUAL_ROWS)
+    tiles = max(cached, hiding) if streams else math.ceil(_LEAST_STEPS / max(steps, 1))
+    tiles = max(tiles, hiding) if widens else tiles
     if isinstance(rows, int):  # even shares, and enough of them
         count = max(math.ceil(rows / tile.rows), 1)
         parts = max(

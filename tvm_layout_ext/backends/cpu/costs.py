@@ -5,9 +5,9 @@ import math
 from tvm.target import Target
 
 from ...precision.costs import Costs, Workload
-from ...precision.formats import BFLOAT16, FLOAT16, FLOAT32, INT16, Format, Scales, Scheme
+from ...precision.formats import BFLOAT16, FLOAT16, FLOAT32, INT16, INT32, Format, Scales, Scheme
 from .machine import Machine
-from .microkernels import Microkernel, choose
+from .microkernels import Microkernel, Sizes, choose
 from .ops import winograd
 from .rewrites.quantized import integer_kernel
 
@@ -42,20 +42,39 @@ class CpuCosts(Costs):
         steps = work.multiply_adds / self.lanes * _DEPTHWISE_STEP
         return steps * (1 if scheme.data.is_float else 1.25)
 
+    def _streaming(self, work: Workload, stored: Format) -> float:
+        """What the weight takes to arrive."""
+        is_far = self.machine.outgrows_cache(int(FLOAT32.nbytes(work.all_weights)))
+        return stored.nbytes(work.weights) / winograd.WEIGHT_BYTES_PER_CYCLE * is_far
+
     def _dense(self, work: Workload, scheme: Scheme) -> float | None:
-        if (kernel := self._kernel(work, scheme)) is None:
-            return None
         if not work.is_constant and scheme.weight != FLOAT32:
+            return None
+        times = self._in_vectors(work, scheme), self._in_matrices(work, scheme)
+        return min((time for time in times if time is not None), default=None)
+
+    def _in_matrices(self, work: Workload, scheme: Scheme) -> float | None:
+        is_float, is_grouped = scheme.data.is_float, work.groups > 1
+        run = work.inputs if is_float or is_grouped else math.ceil(work.inputs / 4) * 4
+        joined = work.window[-1] if work.window and not is_grouped else 1
+        formats = scheme.data, scheme.weight, FLOAT32 if is_float else INT32
+        if (kernel := choose(self.machine, *formats, run * joined, of_matrices=True)) is None:
+            return None
+        rows, taps = max(round(work.rows), 1), math.prod(work.window)
+        line = rows if taps == 1 and work.is_dense else round(rows ** (1 / (len(work.window) or 1)))
+        sizes = Sizes(rows, work.outputs, taps // joined, run * joined, line)
+        busy = kernel.plan(self.machine, sizes)[0] * work.groups
+        return max(busy, self._streaming(work, kernel.right))
+
+    def _in_vectors(self, work: Workload, scheme: Scheme) -> float | None:
+        if (kernel := self._kernel(work, scheme)) is None:
             return None
         steps = work.rows * math.prod(work.window) * work.groups
         steps *= math.ceil(work.inputs / kernel.depth) * math.ceil(work.outputs / kernel.lanes)
         busy = steps * kernel.cycles
         if kernel.depth == 1 and kernel.right != kernel.left:
             busy += work.weights / self.lanes * _WIDENING
-        is_far = self.machine.outgrows_cache(int(FLOAT32.nbytes(work.all_weights)))
-        direct = max(
-            busy, kernel.right.nbytes(work.weights) / winograd.WEIGHT_BYTES_PER_CYCLE * is_far
-        )
+        direct = max(busy, self._streaming(work, kernel.right))
         is_square = work.window == (3, 3) and work.is_dense and work.groups == 1
         may_transform = kernel.left in (FLOAT32, BFLOAT16, INT16) and kernel.right.bits > 8
         if not (is_square and may_transform and work.inputs % kernel.lanes == 0):

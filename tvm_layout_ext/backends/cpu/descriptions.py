@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -24,6 +25,12 @@ def adjacent_axes(steps: Sequence[tuple[Extent, Extent]]) -> int:
     pairs = reversed(list(itertools.pairwise(steps)))
     joins = (provably_equal(outer, simplify(n * inner)) for (_, outer), (n, inner) in pairs)
     return 1 + sum(1 for _ in itertools.takewhile(bool, joins))
+
+
+def even_run(steps: Sequence[tuple[Extent, Extent]]) -> tuple[Extent, Extent]:
+    """The length of that run, and its stride."""
+    steps = [step for step in steps if not equals(step[0], 1)] or [(1, 1)]
+    return math.prod(extent for extent, _ in steps[-adjacent_axes(steps) :]), steps[-1][1]
 
 
 @dataclass(frozen=True)

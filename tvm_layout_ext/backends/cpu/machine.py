@@ -61,7 +61,8 @@ def _machine(description: str) -> Machine:
 @functools.cache
 def host_target() -> Target:
     """LLVM names a CPU by its model number, which virtual machines falsify. So the name only
-    tunes the code, and the instruction sets are those that the CPU itself reports."""
+    tunes the code, and the instruction sets are those that the CPU itself reports. AMX is not
+    added, since that would ask for it."""
     cpu, triple = codegen.llvm_get_system_cpu(), codegen.llvm_get_system_triple()
     named = {"kind": "llvm", "mcpu": str(cpu), "mtriple": str(triple)}
     promised = set(map(str, codegen.llvm_get_cpu_features(Target(named))))
@@ -69,7 +70,7 @@ def host_target() -> Target:
     corrections = sorted(
         ("+" if is_present else "-") + name
         for name, is_present in host_cpu_features().items()
-        if is_present != (name in promised)
+        if is_present != (name in promised) and not (is_present and name.startswith("amx"))
     )
     return Target(named | ({"mattr": corrections} if corrections else {}))
 
@@ -91,10 +92,25 @@ _INSTRUCTIONS = re.compile(
     r"sse[34].*|ssse3|avx.*|fma4?|xop|f16c|bmi2?|lzcnt|popcnt|movbe|gfni|egpr|ndd"
     r"|neon|fullfp16|fp16fml|dotprod|bf16|i8mm|sve2?|lse"
 )
+_AMX = "amx-int8", "amx-bf16"
+
+
+def _amx_asked_for(target: Target) -> set[str]:
+    """Its microkernels have run only in emulation, so naming a CPU that has it is not enough."""
+    named = set(map(str, target.attrs.get("mattr", ())))
+    asked = {name for name in _AMX if not named.isdisjoint({f"+{name}", "+amx-tile"})}
+    is_linux = asked and architecture(target) == "x86_64" and "linux" in triple(target)
+    return asked if is_linux else set()
 
 
 def instruction_sets(target: Target) -> set[str]:
-    return set(filter(_INSTRUCTIONS.fullmatch, map(str, codegen.llvm_get_cpu_features(target))))
+    features = set(map(str, codegen.llvm_get_cpu_features(target)))
+    return set(filter(_INSTRUCTIONS.fullmatch, features)) | features & _amx_asked_for(target)
+
+
+def lacking_here(target: Target) -> set[str]:
+    present = {name for name in _AMX if host_cpu_features().get(name)}
+    return instruction_sets(target) - instruction_sets(host_target()) - present
 
 
 def triple(target: Target) -> str:
@@ -108,4 +124,4 @@ def architecture(target: Target) -> str:
 def runs_here(target: Target) -> bool:
     host = host_target()
     is_alike = target.kind.name == "llvm" and architecture(target) == architecture(host)
-    return is_alike and instruction_sets(target) <= instruction_sets(host)
+    return is_alike and not lacking_here(target)

@@ -18,9 +18,10 @@ from ....kernel import addresses, emit
 from ....kernel.nests import Extents, Nest
 from ....kernel.stages import find_all
 from ..blocking import block, is_far
-from ..descriptions import Product
+from ..descriptions import Product, even_run
 from ..machine import Machine
 from ..microkernels import choose
+from .matrix import tile_product
 from .tile import Ahead, Place, Rows, TileProduct, prefetch_lines
 
 _FEW_STRIPS = 2
@@ -124,6 +125,10 @@ class ProductLoops:
         self.terms = _Terms.of(
             substitute(self.left, dict.fromkeys(nest.axes, 0)), self.reduced, product.adjacent
         )
+        corner = substitute(self.left, dict.fromkeys([*self.batch, self.column, *self.reduced], 0))
+        self.line, self.pitch = even_run(
+            list(zip(self.rows.values(), addresses.strides(corner, self.rows), strict=True))
+        )
         self.runs, self.run = (
             math.prod(n for n, _ in self.terms.outer),
             self.terms.run // self.kernel.depth,
@@ -180,7 +185,7 @@ class ProductLoops:
             )
 
         extents = [*self.batch.values(), self.product.groups, parts, self.strips]
-        return emit.threads(extents, self.nest.work, task, is_coarse=True)
+        return self.kernel.permitted(emit.threads(extents, self.nest.work, task, is_coarse=True))
 
     def _task(self, task: _Task) -> tirx.Stmt:
         if self.product.is_packed:
@@ -206,7 +211,7 @@ class ProductLoops:
             )
 
         tiles = emit.loop(self.panels, lambda p: emit.loop(task.tiles, lambda t: one_tile(p, t)))
-        return emit.sequence([*preparing, tiles])
+        return emit.sequence([*preparing, self.kernel.configured(self.tile, self.piece, tiles)])
 
     def _first_row(self, task: _Task, tile: Expr) -> Expr:
         return (task.first + tile) * self.tile.rows
@@ -224,6 +229,11 @@ class ProductLoops:
             index = tirx.min(self._first_row(task, tile) + r, self.count - 1)
             return addresses.offset_of(addresses.at_position(corner, self.rows, index))
 
+        def even(r: Expr) -> Expr:
+            index = self._first_row(task, tile) + r
+            left_in_line = self.line - tirx.truncmod(int64(index), int64(self.line))
+            return tirx.min(left_in_line, self.count - index)
+
         def run(i: Expr) -> Extent:
             index = panel * self.panel + i
             inside = index % pieces * self.piece * self.kernel.depth * self.terms.stride
@@ -232,10 +242,10 @@ class ProductLoops:
         weights = Place(right.buffer, right.offset + panel * self.panel_size)
         following = Place(right.buffer, weights.offset + self.panel_size)
         streams = self.blocking.streams_weights and self.product.is_packed and height > 1
-        return TileProduct(
+        return tile_product(self.kernel)(
             self.kernel,
             self.tile,
-            Rows(loaded_buffer(self.left), row, run, self.terms.stride),
+            Rows(loaded_buffer(self.left), row, run, self.terms.stride, even, self.pitch),
             weights,
             Place(task.sums, tile * height * width if self.panels > 1 else 0),
             self.panel,

@@ -31,6 +31,9 @@ class Rows(NamedTuple):
     row: Callable[[Expr], Extent]  # where a row of the tile starts
     run: Callable[[Expr], Extent] = lambda _: 0  # where in a row a run starts
     stride: Extent = 1
+    # How many rows from a given one on are known to lie `pitch` apart.
+    even: Callable[[Expr], Extent] = lambda _: 1
+    pitch: Extent = 0
 
 
 class Ahead(NamedTuple):
@@ -46,7 +49,7 @@ def _vector(dtype: str, lanes: int) -> str:
     return f"{dtype}x{lanes}" if lanes > 1 else dtype
 
 
-def _load(to: Place, source: Place, count: int) -> tirx.Stmt:
+def load(to: Place, source: Place, count: int) -> tirx.Stmt:
     """Copies a vector, and widens it if `to` is wider."""
     dtype = str(to.buffer.dtype)
     if dtype == held(str(source.buffer.dtype)) != source.buffer.dtype:
@@ -158,7 +161,7 @@ class TileProduct:
 
         def weight(v: Expr) -> tirx.Stmt:
             at, own = (step * len(totals) + v) * width, v * width
-            loading = _load(
+            loading = load(
                 Place(weights, own), Place(self.right.buffer, self.right.offset + at), width
             )
             if self.widened is None:
@@ -203,7 +206,7 @@ class TileProduct:
             spread = tirx.reinterpret(
                 _vector(held(kernel.left.dtype), width), tirx.Broadcast(word, kernel.lanes)
             )
-        loading = _load(Place(factor), Place(self.left.buffer, at), kernel.depth)
+        loading = load(Place(factor), Place(self.left.buffer, at), kernel.depth)
         return emit.sequence([loading, write(factor, 0, spread, width)])
 
     def _prefetches(self, starts: Var, step: Expr, many: int) -> Iterator[tirx.Stmt]:

@@ -6,9 +6,10 @@ import pkgutil
 
 from ....precision.formats import Format
 from ..machine import Machine
-from .record import Microkernel, Tile
+from .amx import MatrixKernel
+from .record import Microkernel, Sizes, Tile
 
-__all__ = ["MICROKERNELS", "Microkernel", "Tile", "choose"]
+__all__ = ["MICROKERNELS", "MatrixKernel", "Microkernel", "Sizes", "Tile", "choose", "fastest"]
 
 MICROKERNELS: dict[str, Microkernel] = {
     kernel.name: kernel
@@ -24,6 +25,7 @@ def choose(
     total: Format,
     run: int = 1,
     largest: float = math.inf,
+    of_matrices: bool = False,
 ) -> Microkernel | None:
     """The one that does the most in a step. `run` counts the terms that lie side by side.
 
@@ -34,7 +36,17 @@ def choose(
         for kernel in MICROKERNELS.values()
         if (kernel.left, kernel.right, kernel.total) == (left.unscaled, right.unscaled, total)
         and kernel.features <= machine.features
+        and isinstance(kernel, MatrixKernel) == of_matrices
         and largest <= kernel.largest
         and run % kernel.depth == 0
     ]
     return max(fitting, key=lambda kernel: kernel.lanes * kernel.depth, default=None)
+
+
+def fastest(
+    machine: Machine, usual: Microkernel, left: Format, right: Format, sizes: Sizes
+) -> Microkernel:
+    """One of matrices for these formats, unless there are too few rows or terms for it to pay."""
+    matrices = choose(machine, left, right, usual.total, sizes.run, of_matrices=True)
+    kernels = [usual, matrices] if matrices else []
+    return min(kernels, key=lambda kernel: kernel.plan(machine, sizes)[0], default=usual)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from tvm import tirx
 from tvm.ir import Expr
 
 from ....ir.extents import Extent, size_hint
@@ -20,7 +21,7 @@ _FEWEST_ROWS = 2
 _MANY = 1024  # so many rows or columns that a partial tile at their end counts for nothing
 
 
-def _count(extent: Extent) -> int:
+def usual_count(extent: Extent) -> int:
     """No tile divides a dynamic count better than another, so only a tight bound matters."""
     hint = size_hint(extent)
     return max(hint.most, 1) if hint.least == hint.most or hint.most <= _MOST_ROWS else _MANY
@@ -31,6 +32,16 @@ class Tile(NamedTuple):
 
     rows: int
     columns: int
+
+
+class Sizes(NamedTuple):
+    """Of one group of a product. Each sum has `runs` runs of `run` terms that lie side by side."""
+
+    rows: Extent
+    columns: int
+    runs: int
+    run: int
+    line: Extent  # so many rows at a time are evenly spaced
 
 
 @dataclass(frozen=True)
@@ -52,7 +63,7 @@ class Microkernel:
 
     def tile(self, machine: Machine, rows: Extent, columns: Extent) -> Tile:
         """The register tile that takes the fewest cycles for a result of this size."""
-        rows, columns = map(_count, (rows, columns))
+        rows, columns = map(usual_count, (rows, columns))
 
         def cycles(tile: Tile) -> float:
             vectors = tile.columns // self.lanes
@@ -71,6 +82,20 @@ class Microkernel:
             if (height + (height > 1)) * vectors <= free
         ]
         return min(tiles, key=cycles)
+
+    def plan(self, machine: Machine, sizes: Sizes) -> tuple[float, Tile]:
+        """The cycles that the sums take, and their tile."""
+        steps = sizes.runs * -(-sizes.run // self.depth) * -(-sizes.columns // self.lanes)
+        tile = self.tile(machine, sizes.rows, sizes.columns)
+        return usual_count(sizes.rows) * steps * self.cycles, tile
+
+    def permitted(self, body: tirx.Stmt) -> tirx.Stmt:
+        """With what a process must do before it runs any step."""
+        return body
+
+    def configured(self, tile: Tile, run: Extent, body: tirx.Stmt) -> tirx.Stmt:
+        """With what a thread must do before and after such tiles, in runs of so many steps."""
+        return body
 
     def short_tile(self, tile: Tile) -> Tile:
         """For the last rows of a dynamic count, which is often 1. It reads the same weight."""

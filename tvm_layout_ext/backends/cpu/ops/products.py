@@ -11,7 +11,7 @@ from tvm.ir import Expr
 from ....compat import Constant
 from ....errors import Decline
 from ....ir.constants import from_numpy, to_numpy
-from ....ir.extents import Extent, simplify
+from ....ir.extents import Extent, equals, fixed, simplify
 from ....ir.operators import CONVOLUTIONS, windows
 from ....ir.tensor import op_name, tensor
 from ....plugin.lowering.convolution import convolve
@@ -19,8 +19,9 @@ from ....plugin.lowering.named_axes import Index
 from ....precision.formats import BFLOAT16, INT8
 from ....precision.quantized import format_of, require_channels_last
 from .. import microkernels
-from ..descriptions import Product, adjacent_axes
+from ..descriptions import Product, adjacent_axes, even_run
 from ..machine import Machine
+from ..microkernels import MatrixKernel, Sizes
 from . import winograd
 from .dilated import is_mostly_padding, tap_by_tap
 from .transposed import by_taps
@@ -35,7 +36,7 @@ def _weight(call: relax.Call) -> np.ndarray:
 
 
 def _describe(
-    machine: Machine, call: relax.Call, values: np.ndarray, columns: int, run: int, groups: int = 1
+    machine: Machine, call: relax.Call, values: np.ndarray, sizes: Sizes, groups: int = 1
 ) -> Product:
     """Data that no microkernel takes as it is, is widened to the type of the sums."""
     data, weight, total = map(format_of, (*call.args, call))
@@ -43,9 +44,9 @@ def _describe(
     largest = max(int(values.max()), -int(values.min())) if weight == INT8 else math.inf
     first = weight if weight == BFLOAT16 else data  # a dot product is worth rounding the data
     for left, right in (first, weight), (total, weight), (total, total):
-        if kernel := microkernels.choose(machine, left, right, total, run, largest):
-            tile = kernel.tile(machine, math.prod(tensor(call).shape[:-1]), columns)
-            return Product(operator, kernel.name, tile, groups)
+        if kernel := microkernels.choose(machine, left, right, total, sizes.run, largest):
+            kernel = microkernels.fastest(machine, kernel, first, weight, sizes)
+            return Product(operator, kernel.name, kernel.plan(machine, sizes)[1], groups)
     raise Decline("no microkernel has its types")
 
 
@@ -67,8 +68,8 @@ def lower_matmul(machine: Machine, bb: relax.BlockBuilder, call: relax.Call) -> 
     weight, dtype = _weight(call), tensor(call).dtype
     if weight.ndim != 2:
         raise Decline("its weight is no matrix")
-    terms, columns = weight.shape
-    product = _describe(machine, call, weight, columns, terms)
+    (terms, columns), rows = weight.shape, math.prod(tensor(call).shape[:-1])
+    product = _describe(machine, call, weight, Sizes(rows, columns, 1, terms, rows))
 
     def matmul(data: te.Tensor, packed: te.Tensor) -> te.Tensor:
         k = te.reduce_axis((0, terms), "k")
@@ -98,6 +99,16 @@ def _summed_axes(call: relax.Call, weight: np.ndarray) -> list[tuple[Extent, Ext
     return steps
 
 
+def _sizes(call: relax.Call, weight: np.ndarray) -> Sizes:
+    """Of a convolution. Pixels are evenly spaced beyond one line only if its window is one."""
+    pixels, window = tensor(call).shape[:-1], windows(call.attrs).values()
+    is_pointwise = math.prod(weight.shape[:-2]) == 1 and all(w.stride == 1 for w in window)
+    length, stride = even_run(_summed_axes(call, weight))
+    rows, run = math.prod(pixels), fixed(length) if equals(stride, 1) else 1
+    runs, columns = math.prod(weight.shape[:-1]) // run, weight.shape[-1] // call.attrs.groups
+    return Sizes(rows, columns, runs, run, rows if is_pointwise else pixels[-1])
+
+
 def lower_convolution(
     transformable: Collection[relax.Expr],
     machine: Machine,
@@ -116,10 +127,9 @@ def lower_convolution(
     columns = extents["O"] // attrs.groups
     if columns == 1 and attrs.groups > 1:
         raise Decline("its columns share no data")
-    product = _describe(machine, call, weight, columns, extents["I"], attrs.groups)
-    if call.args[0] in transformable and (
-        size := winograd.best_size(machine, call, weight, product)
-    ):
+    product = _describe(machine, call, weight, _sizes(call, weight), attrs.groups)
+    may_transform = call.args[0] in transformable and not isinstance(product.kernel, MatrixKernel)
+    if may_transform and (size := winograd.best_size(machine, call, weight, product)):
         return winograd.lower(machine, bb, call, weight, size)
     product = replace(product, adjacent=adjacent_axes(_summed_axes(call, weight)))
     by_group = np.moveaxis(weight.reshape(-1, attrs.groups, columns), 1, 0)
