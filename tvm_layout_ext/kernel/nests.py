@@ -14,7 +14,7 @@ from ..compat import Analyzer, Block, Load, intrinsic_name, loaded_buffer
 from ..ir.extents import Extent, estimate_elements, int64, substitute
 from . import emit
 from .formulas import exact, is_float, map_operands, only_moves, reads_memory
-from .stages import Stage, find_all, read_kernel, reads_in_place, split_guard, variables
+from .stages import SLIDING, Stage, find_all, read_kernel, reads_in_place, split_guard, variables
 
 Item: TypeAlias = Stage | tirx.Stmt
 Extents = dict[Var, Extent]
@@ -141,7 +141,7 @@ def _split_reduction(stage: Stage) -> tuple[type, Expr] | None:
 def _keeps_operands(stage: Stage) -> bool:
     """A matrix product reads each element of its operands many times, and straight from memory."""
     if stage.description is not None:
-        return True
+        return stage.description != SLIDING
     parts = _split_reduction(stage) if stage.init is not None else None
     if parts is None or not isinstance(parts[1], tirx.Mul) or not stage.axes:
         return False

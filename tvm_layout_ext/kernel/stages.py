@@ -13,6 +13,8 @@ from ..ir.extents import Extent, equals, plain, provably_equal, substitute
 
 # The annotation in which a lowering tells the schedules what a stage is.
 DESCRIPTION = "tvm_layout_ext.description"
+# That of a sum whose window slides over its data, and so wants no padded copy of it.
+SLIDING = "sliding"
 # The attribute that keeps a kernel out of fusion: kOpaque, of TVM's OpPatternKind.
 UNFUSED = {"op_pattern": 8}
 

@@ -12,9 +12,10 @@ from ...ir.extents.rounding import hide_floats
 from ...kernel import emit
 from ...kernel.addresses import flatten
 from ...kernel.nests import Nest, read_nests
-from ...kernel.stages import variables
+from ...kernel.stages import SLIDING, variables
 from .descriptions import Product
 from .loops.elementwise import elementwise_loops
+from .loops.groups import GroupLoops
 from .loops.product import ProductLoops
 from .loops.reduction import reduction_loops, runs_along
 from .loops.winograd import WinogradLoops
@@ -37,7 +38,13 @@ def _terms(nest: Nest, product: Product | None) -> int:
     return terms if isinstance(terms, int) else 0
 
 
+def _has_narrow_groups(nest: Nest) -> bool:
+    return nest.accumulation is not None and nest.accumulation.description == SLIDING
+
+
 def _product(nest: Nest, machine: Machine) -> Product | None:
+    if _has_narrow_groups(nest):
+        return None
     return Product.told_by(nest) or recognize_product(nest, machine)
 
 
@@ -46,6 +53,8 @@ def kind_of(nest: Nest, product: Product | None) -> str:
         return product.operator
     if nest.accumulation is None:
         return "elementwise"
+    if _has_narrow_groups(nest):
+        return "convolution"
     term = nest.accumulation.term
     sides = [term.a, term.b] if isinstance(term, tirx.Mul) and nest.axes else []
     is_per_channel = sides and all(runs_along(side, list(nest.axes)[-1]) for side in sides)
@@ -58,6 +67,8 @@ def _loops(nest: Nest, product: Product | None, machine: Machine) -> tirx.Stmt:
         return (WinogradLoops if product.winograd else ProductLoops)(
             nest, product, machine
         ).statement()
+    if nest.accumulation and _has_narrow_groups(nest) and GroupLoops.fits(nest.accumulation):
+        return GroupLoops(nest, nest.accumulation, machine).statement()
     return (reduction_loops if nest.accumulation else elementwise_loops)(nest, machine)
 
 

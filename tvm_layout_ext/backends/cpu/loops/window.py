@@ -40,7 +40,7 @@ At = dict[Var, Extent]
 _Variant = tuple[list[Expr], Extent, list[Expr]]
 
 
-def _without_padding(sums: Accumulation) -> tuple[list[Expr], Expr]:
+def without_padding(sums: Accumulation) -> tuple[list[Expr], Expr]:
     """The conditions outside which a term changes nothing, and the term inside them."""
     term = sums.term
     guards, inside, fill = split_guard(term)
@@ -67,7 +67,7 @@ def _is_linear(load: Load) -> bool:
 class WindowLoops:
     def __init__(self, nest: Nest, sums: Accumulation, machine: Machine) -> None:
         self.nest, self.sums = nest, sums
-        self.guards, self.term = _without_padding(sums)
+        self.guards, self.term = without_padding(sums)
         *self.outer, self.channel = nest.axes
         self.lanes = machine.lanes(sums.term.ty)
 
@@ -90,6 +90,7 @@ class WindowLoops:
         loads = [] if find_all(tirx.Let, self.term) else find_all(Load, self.term)
         data = [x for x in loads if self.along in variables(x)]
         self.far = [x for x in data if is_far(machine, loaded_buffer(x)) and _is_linear(x)]
+        self.written_out: dict[Var, int] = {}  # the summed axes that get no loop, besides the tap
 
     def _sliding_tap(self) -> Var | None:
         axes = {*self.nest.axes, *self.sums.axes}
@@ -223,10 +224,24 @@ class WindowLoops:
             ]
         )
 
+    def _update(self, at: At, guards: list[Expr], totals: Place, count: int) -> tirx.Stmt:
+        """One term for each of `count` channels, from that of `at` on."""
+
+        def update(c: Expr) -> tirx.Stmt:
+            here, own = at | {self.channel: at[self.channel] + c}, totals.offset + c
+            term = substitute(self.term, here)
+            total = combine(self.sums.combine, read(totals.buffer, own), term)
+            return emit.when(
+                [substitute(g, here) for g in guards], write(totals.buffer, own, total)
+            )
+
+        return emit.vectors(count, self.lanes, update)
+
     def _add(
         self, at: At, start: Extent, channel: Expr, count: int, totals: Var, edges: list[Expr]
     ) -> tirx.Stmt:
-        rolled = {axis: n for axis, n in self.sums.axes.items() if not axis.same_as(self.tap)}
+        unrolled = {self.tap, *self.written_out}
+        rolled = {axis: n for axis, n in self.sums.axes.items() if axis not in unrolled}
         width, per_tap = -(-count // self.lanes) * self.lanes, {self.along, self.tap, self.channel}
         row_guards = [guard for guard in self.guards if not variables(guard) & per_tap]
         others = [g for g in self.guards if self.along not in variables(g)]
@@ -235,24 +250,22 @@ class WindowLoops:
         carry = Carry(self.sums, rolled.values(), totals, cells, self.lanes)
 
         def add(known: At, r: Expr) -> tirx.Stmt:
-            def update(c: Expr) -> tirx.Stmt:
-                here = known | {self.along: start + r, self.row: r, self.channel: channel + c}
-                total = combine(
-                    self.sums.combine, read(totals, r * width + c), substitute(self.term, here)
-                )
-                return emit.when(
-                    [substitute(g, here) for g in guards], write(totals, r * width + c, total)
-                )
+            here = known | {self.along: start + r, self.row: r, self.channel: channel}
+            return self._update(here, guards, Place(totals, r * width), count)
 
-            return emit.vectors(count, self.lanes, update)
-
-        def window_row(indices: list[Expr]) -> tirx.Stmt:
-            known = at | dict(zip(rolled, indices, strict=True))
-            taps = emit.unrolled(
+        def along_row(known: At) -> tirx.Stmt:
+            return emit.unrolled(
                 self.taps,
                 lambda tap: emit.unrolled(self.height, lambda r: add(known | {self.tap: tap}, r)),
             )
-            here = known | {self.channel: channel}
+
+        def window_row(indices: list[Expr]) -> tirx.Stmt:
+            known = at | dict(zip(rolled, indices, strict=True))
+            taps = emit.sequence(
+                along_row(known | dict(zip(self.written_out, index, strict=True)))
+                for index in itertools.product(*map(range, self.written_out.values()))
+            )
+            here = known | dict.fromkeys(self.written_out, 0) | {self.channel: channel}
             fetches = (self._fetch_next(x, here, start, count) for x in self.far)
             conditions = [substitute(guard, known) for guard in row_guards]
             return emit.when(conditions, emit.sequence([*fetches, carry.step(taps)]))

@@ -1,5 +1,6 @@
 """The operators that have a lowering of their own on a CPU."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Collection
 
@@ -12,6 +13,7 @@ from ....ir.tensor import op_name, tensor, tensors
 from ....plugin.lowering import indexing
 from ..machine import Machine
 from .attention import lower_attention
+from .groups import lower_narrow_groups
 from .lookup import lower_lookup
 from .norms import lower_norm
 from .pools import lower_adaptive_pool
@@ -32,6 +34,17 @@ def _lower_scalars(_: Machine, bb: relax.BlockBuilder, call: relax.Call) -> rela
     if call.ty.ndim or tensor(call).dtype != "float32":
         raise Decline("it is no product of two scales")
     return bb.call_te(topi.multiply, *call.args)
+
+
+def _lower_convolution(
+    transformable: Collection[relax.Expr],
+    machine: Machine,
+    bb: relax.BlockBuilder,
+    call: relax.Call,
+) -> relax.Expr:
+    with contextlib.suppress(Decline):
+        return lower_narrow_groups(machine, bb, call)
+    return lower_convolution(transformable, machine, bb, call)
 
 
 # Each raises Decline to leave the call to the op registry.
@@ -59,7 +72,7 @@ def lowerings(
     machine: Machine, transformable: Collection[relax.Expr]
 ) -> dict[str, Callable[..., relax.Expr]]:
     """For LegalizeOps. `transformable` is the data that Winograd's algorithm may take."""
-    convolutions = {" ".join(CONVOLUTIONS): functools.partial(lower_convolution, transformable)}
+    convolutions = {" ".join(CONVOLUTIONS): functools.partial(_lower_convolution, transformable)}
 
     def lower(lowering: Lowering, bb: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
         try:

@@ -1,0 +1,44 @@
+"""Grouped convolutions in which one vector holds the outputs of whole groups."""
+
+import numpy as np
+import pytest
+from blocks import AVX2, AVX512, NEON
+from support import Graph, assert_close, symbol
+from tvm import tirx
+from tvm.relax import op
+
+import tvm_layout_ext as tle
+from tvm_layout_ext import pipeline
+from tvm_layout_ext.kernel.stages import find_all
+from tvm_layout_ext.runtime.runner import Runner
+
+
+def test_values():
+    def body(g):
+        free = g.given(g.random(2, 12, 3, 5), [symbol("n"), 12, symbol("h"), symbol("w")])
+        spoilt = g.random(1, 16, 4, 4)
+        spoilt[0, 5] = np.nan  # which the other groups must not see
+        return [
+            g.conv((1, 20, 3, 19), 20, 3, groups=5, padding=1) + g.const(20, 1, 1),
+            g.conv((1, 24, 5, 6), 24, 3, groups=3, strides=2, padding=(0, 1, 1, 2)),
+            g.conv((1, 6, 7), 32, 2, groups=2, dilation=2),
+            g.conv((1, 34, 2, 3, 2), 17, 2, groups=17),
+            g.conv(free, 6, 3, groups=3, padding=1),
+            g.conv(op.exp(g.input(1, 9, 1, 1)), 18, groups=9),
+            g.conv(op.exp(g.input(1, 9, 2, 3)), 18, groups=9),
+            g.conv(g.given(spoilt), 16, groups=4),
+        ]
+
+    graph = Graph(body)
+    assert_close(Runner(graph.mod, tle.compile(graph.mod))(graph.inputs), graph.run())
+
+
+@pytest.mark.parametrize(
+    ("target", "width", "is_shuffled"),
+    [(AVX512, 8, True), (AVX512, 6, False), (AVX2, 4, True), (AVX2, 8, False), (NEON, 2, True)],
+)
+def test_only_groups_that_divide_a_vector_are_shuffled(target, width, is_shuffled):
+    graph = Graph(lambda g: g.conv((1, 4 * width, 2, 2), size=2, groups=4))
+    mod = pipeline.run(graph.mod, pipeline.Job.of("channels_last", None, target), "schedule")
+    kernels = [f for f in mod.functions.values() if isinstance(f, tirx.PrimFunc)]
+    assert any(find_all(tirx.Shuffle, f.body) for f in kernels) == is_shuffled
