@@ -208,12 +208,12 @@ def as_defined(name: str) -> list[np.ndarray]:
     return runtime.run(None, dict(zip(names, inputs(name), strict=True)))
 
 
-def openvino_session(name: str, threads: int = 1) -> Callable[[], list]:
-    """In float32, which is not its default on every CPU."""
+def openvino_session(name: str, threads: int = 1, precision: str = "f32") -> Callable[[], list]:
+    """In float32 unless told, which is not its default on every CPU."""
     import openvino
 
     options = {
-        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_PRECISION_HINT": precision,
         "INFERENCE_NUM_THREADS": threads,
         "ENABLE_CPU_PINNING": False,
     }

@@ -1,9 +1,11 @@
 """Time against the faster of ONNX Runtime and OpenVINO, and what compiling and running cost.
 
-python benchmarks/speed.py [--costs] [--narrow] [--cpu haswell] [--chart docs/speed.svg] [MODEL ...]
+python benchmarks/speed.py [--costs] [--narrow | --bfloat16] [--cpu haswell | --amx]
+                           [--chart docs/speed.svg] [MODEL ...]
 """
 
 import argparse
+import functools
 import multiprocessing
 import os
 import re
@@ -18,8 +20,10 @@ from typing import Any
 import models
 import tvm
 from tvm import relax
+from tvm.target import Target
 
 import tvm_layout_ext as tle
+from tvm_layout_ext.backends.cpu.machine import host_target, host_with_amx, runs_here
 from tvm_layout_ext.pipeline import read_target
 
 GROUPS = {
@@ -27,7 +31,14 @@ GROUPS = {
     "transformers": ["minilm", "vit_small_patch16_224", "whisper_encoder", "distilgpt2"],
     "8 bits": ["resnet18_int8", "mobilenet_v2_int8", "minilm_int8"],
 }
-PEERS = {"ONNX Runtime": models.session, "OpenVINO": models.openvino_session}
+IN_BFLOAT16 = {
+    "bfloat16": ["resnet50", "convnext_tiny", "minilm", "vit_small_patch16_224", "whisper_encoder"]
+}
+PEERS = {
+    "ONNX Runtime": models.session,
+    "OpenVINO": models.openvino_session,
+    "OpenVINO in bfloat16": functools.partial(models.openvino_session, precision="bf16"),
+}
 ALONE, OURS, NARROW = "TVM alone", "float32", ["float16", "bfloat16"]
 UNQUANTIZED = "unquantized"
 ROUNDS, SECONDS_PER_TURN = 9, 0.1
@@ -50,10 +61,24 @@ def model_of(name: str, variant: str) -> str:
     return name.removesuffix("_int8") if variant == UNQUANTIZED else name
 
 
-def build(name: str, variant: str, cpu: str | None, folder: Path) -> tuple[float, float]:
+def target_of(options: argparse.Namespace) -> Target:
+    if options.cpu:
+        return read_target({"kind": "llvm", "mcpu": options.cpu})
+    return host_with_amx() if options.amx else host_target()
+
+
+def peers_of(options: argparse.Namespace) -> list[str]:
+    if options.bfloat16:
+        return ["OpenVINO in bfloat16"]
+    return ["OpenVINO"] if options.cpu else ["ONNX Runtime", "OpenVINO"]
+
+
+def build(
+    name: str, variant: str, options: argparse.Namespace, folder: Path
+) -> tuple[float, float]:
     """Seconds until the model can be called, and the peak memory that this adds."""
     mod = tle.load(models.onnx_file(model_of(name, variant)))
-    target = read_target(cpu and {"kind": "llvm", "mcpu": cpu})
+    target = target_of(options)
     start, before = time.perf_counter(), peak_megabytes()
     if variant == ALONE:
         with tle.stock():
@@ -85,9 +110,9 @@ def memory(name: str, variant: str, folder: Path) -> float:
     return peak_megabytes() - before
 
 
-def race(name: str, variants: list[str], folder: Path) -> tuple[dict[str, float], float]:
-    """Each engine's median time, and our error in float32. They take turns."""
-    runners = {variant: runner(name, variant, folder) for variant in [*PEERS, *variants]}
+def race(name: str, ours: str, others: list[str], folder: Path) -> tuple[dict[str, float], float]:
+    """Each engine's median time, and our error. They take turns."""
+    runners = {variant: runner(name, variant, folder) for variant in [*others, ours]}
     times: dict[str, list[float]] = {variant: [] for variant in runners}
     outputs = {}
     for _ in range(ROUNDS):
@@ -99,9 +124,9 @@ def race(name: str, variants: list[str], folder: Path) -> tuple[dict[str, float]
                 run()
                 turn.append(time.perf_counter() - start)
             times[variant] += turn
-    error = models.error(outputs[OURS], models.as_defined(name))
+    error = models.error(outputs[ours], models.as_defined(name))
     # One flipped rounding in a quantized model moves all that follows it.
-    assert error < (0.1 if name.endswith("_int8") else 1e-4), (name, error)
+    assert error < (0.1 if name.endswith("_int8") or ours in NARROW else 1e-4), (name, error)
     return {variant: statistics.median(each) for variant, each in times.items()}, error
 
 
@@ -129,44 +154,48 @@ def draw(path: str, ratios: dict[str, list[float]]) -> None:
 def measure(name: str, options: argparse.Namespace, folder: Path) -> tuple[list[float], list[str]]:
     """The ratios at 1 and 2 threads, and the other cells of the model's row."""
     is_quantized = name.endswith("_int8")
-    variants = [OURS, *([UNQUANTIZED] if is_quantized else NARROW * options.narrow)]
+    ours, peers = "bfloat16" if options.bfloat16 else OURS, peers_of(options)
+    others = [UNQUANTIZED] if is_quantized else NARROW * options.narrow
     with ThreadPoolExecutor(2) as pool:
-        wanted = [*[ALONE] * options.costs, *variants]
-        costs = pool.map(lambda v: isolated(1, build, name, v, options.cpu, folder), wanted)
+        wanted = [*[ALONE] * options.costs, ours, *others]
+        costs = pool.map(lambda v: isolated(1, build, name, v, options, folder), wanted)
         built = dict(zip(wanted, costs, strict=True))
-    races = [isolated(threads, race, name, variants, folder) for threads in (1, 2)]
-    peers = [name for name in PEERS if not (options.cpu and name == "ONNX Runtime")]
+    races = [isolated(threads, race, name, ours, [*peers, *others], folder) for threads in (1, 2)]
     fastest = [min(peers, key=times.__getitem__) for times, _ in races]
-    ratios = [times[OURS] / times[peer] for (times, _), peer in zip(races, fastest, strict=True)]
+    ratios = [times[ours] / times[peer] for (times, _), peer in zip(races, fastest, strict=True)]
     cells = [" / ".join(dict.fromkeys(fastest)), f"{max(error for _, error in races):.0e}"]
     times = races[0][0]
-    cells += [f"{times[OURS] / times[UNQUANTIZED]:.2f}" if is_quantized else ""]
+    cells += [f"{times[ours] / times[UNQUANTIZED]:.2f}" if is_quantized else ""]
     cells += [
-        "" if is_quantized else f"{times[v] / times[OURS]:.2f}" for v in NARROW * options.narrow
+        "" if is_quantized else f"{times[v] / times[ours]:.2f}" for v in NARROW * options.narrow
     ]
     if options.costs:
-        ours, theirs = (
-            isolated(1, memory, name, variant, folder) for variant in (OURS, "ONNX Runtime")
+        own, theirs = (
+            isolated(1, memory, name, variant, folder) for variant in (ours, "ONNX Runtime")
         )
         weights = models.onnx_file(name).stat().st_size / 2**20
         cells += [
-            f"{built[OURS][0] / built[ALONE][0]:.1f}",
-            f"{built[OURS][1] / weights:.1f}",
-            f"{ours:.0f} / {theirs:.0f}",
+            f"{built[ours][0] / built[ALONE][0]:.1f}",
+            f"{built[ours][1] / weights:.1f}",
+            f"{own:.0f} / {theirs:.0f}",
         ]
     return ratios, cells
 
 
 def main() -> None:
     parser = argparse.ArgumentParser()
-    parser.add_argument(
-        "names", nargs="*", default=[name for group in GROUPS.values() for name in group]
-    )
+    parser.add_argument("names", nargs="*")
     parser.add_argument("--costs", action="store_true", help="also compile time and memory")
-    parser.add_argument("--narrow", action="store_true", help="also 16-bit types, over our float32")
-    parser.add_argument("--cpu", help="an AVX2 CPU to compile for; only OpenVINO can be held to it")
+    types, cpus = parser.add_mutually_exclusive_group(), parser.add_mutually_exclusive_group()
+    types.add_argument("--narrow", action="store_true", help="also 16-bit types, over our float32")
+    types.add_argument("--bfloat16", action="store_true", help="in bfloat16, against OpenVINO's")
+    cpus.add_argument("--cpu", help="an AVX2 CPU to compile for; only OpenVINO can be held to it")
+    cpus.add_argument("--amx", action="store_true", help="ask for the AMX microkernels")
     parser.add_argument("--chart")
     options, ratios = parser.parse_args(), {}
+    if not runs_here(target_of(options)):
+        parser.error("this CPU lacks the instructions of that target")
+    groups = IN_BFLOAT16 if options.bfloat16 else GROUPS
     os.environ.update(AVX2_ONLY if options.cpu else {})
     costs = ["compile time", "compile memory", "MiB to run"] * options.costs
     models.print_header(
@@ -179,11 +208,11 @@ def main() -> None:
         *NARROW * options.narrow,
         *costs,
     )
-    for name in options.names:
+    for name in options.names or [name for group in groups.values() for name in group]:
         with tempfile.TemporaryDirectory() as folder:
             ratios[name], cells = measure(name, options, Path(folder))
         models.print_row(name, *(f"{ratio:.2f}" for ratio in ratios[name]), *cells)
-    for group, names in GROUPS.items():
+    for group, names in groups.items():
         if set(names) <= set(ratios):
             means = map(statistics.geometric_mean, zip(*map(ratios.get, names), strict=True))
             models.print_row(f"**{group}**, geometric mean", *(f"**{mean:.2f}**" for mean in means))

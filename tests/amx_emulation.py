@@ -16,22 +16,15 @@ import pytest
 import tvm
 import tvm_ffi
 from tvm import relax, tirx
-from tvm.target import Target
 
 import tvm_layout_ext as tle
-from tvm_layout_ext.backends.cpu.machine import host_target
+from tvm_layout_ext.backends.cpu.machine import host_with_amx
 from tvm_layout_ext.backends.cpu.microkernels import amx
 from tvm_layout_ext.runtime.library import linker
 
 on_x86_linux = pytest.mark.skipif(
     (platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="AMX is for x86 Linux"
 )
-
-
-def host_with_amx():
-    host = dict(host_target().export())
-    kept = [name for name in host.get("mattr", ()) if "amx" not in name]
-    return Target(host | {"mattr": [*kept, "+amx-int8", "+amx-bf16"]})
 
 
 @functools.cache

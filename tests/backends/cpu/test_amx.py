@@ -6,7 +6,7 @@ import ml_dtypes  # noqa: F401  (gives NumPy the name bfloat16)
 import numpy as np
 import pytest
 import tvm
-from amx_emulation import Emulated, host_with_amx, on_x86_linux
+from amx_emulation import Emulated, on_x86_linux
 from support import Graph, calls, symbol
 from tvm import relax
 from tvm.relax import op
@@ -17,7 +17,7 @@ from tvm_layout_ext import pipeline
 from tvm_layout_ext.backends.cpu import machine
 from tvm_layout_ext.backends.cpu.costs import CpuCosts
 from tvm_layout_ext.backends.cpu.descriptions import Product
-from tvm_layout_ext.backends.cpu.machine import Machine, runs_here
+from tvm_layout_ext.backends.cpu.machine import Machine, host_with_amx, runs_here
 from tvm_layout_ext.errors import UserError
 from tvm_layout_ext.ir.constants import to_numpy
 from tvm_layout_ext.kernel.nests import Nest, read_nests

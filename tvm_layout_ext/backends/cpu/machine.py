@@ -75,6 +75,12 @@ def host_target() -> Target:
     return Target(named | ({"mattr": corrections} if corrections else {}))
 
 
+def host_with_amx() -> Target:
+    host = dict(host_target().export())
+    others = [name for name in host.get("mattr", ()) if "amx" not in name]
+    return Target(host | {"mattr": [*others, *(f"+{name}" for name in _AMX)]})
+
+
 def parse_target(given: object) -> Target:
     """TVM itself takes an unknown CPU for the most basic one."""
     remedy = """Give a TVM target, such as '{"kind": "llvm", "mcpu": "haswell"}'."""
