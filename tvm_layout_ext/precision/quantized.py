@@ -3,6 +3,7 @@
 One is `dequantize(values, scale, zero)`. The other is `wide(values) - zero`, without a scale.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -14,13 +15,15 @@ from ..compat import Constant
 from ..errors import Decline
 from ..ir.bindings import all_bindings, functions
 from ..ir.constants import to_numpy
-from ..ir.operators import CONVOLUTIONS, PRODUCTS
+from ..ir.extents import equals, fixed, size_hint
+from ..ir.operators import CONVOLUTIONS, PRODUCTS, Window, windows
 from ..ir.tensor import op_name, tensor, tensors
 from .formats import INT8, INT32, Format, Scales
 
 QUANTIZE, DEQUANTIZE = "relax.quantize", "relax.dequantize"
 # What a variable is bound to, or else the expression itself.
 Source = Callable[[relax.Expr], relax.Expr]
+_MOST_GROWTH, _FEWEST_INPUTS = 2, 4
 
 
 def is_single(x: relax.Expr) -> bool:
@@ -73,20 +76,52 @@ def read_quantized(expr: relax.Expr, source: Source) -> Quantized | None:
     return Quantized(call.args[0], zero, None)
 
 
-def data_of(call: relax.Call, source: Source) -> Quantized:
-    """The first operand of a product that can be summed as integers. Raises Decline."""
-    data = read_quantized(call.args[0], source)
-    if data is None or (data.scale is None and format_of(call.args[0]) != INT32):
+def data_of(call: relax.Call, source: Source, operand: int = 0) -> Quantized:
+    """An operand of a product that can be summed as integers. Raises Decline."""
+    data = read_quantized(call.args[operand], source)
+    if data is None or (data.scale is None and format_of(call.args[operand]) != INT32):
         raise Decline("its data is not quantized")
     if not data.format.is_byte:
         raise Decline(f"its data is {data.format.dtype}, and only 8 bits are summed as integers")
     if data.format.scales is Scales.CHANNEL:
         raise Decline("its data has more than one scale or zero point")
-    if data.values.ty.ndim != call.args[0].ty.ndim:
+    if data.values.ty.ndim != call.args[operand].ty.ndim:
         raise Decline("its zero point adds axes")
     if not data.is_centred_in_range:
         raise Decline("its zero point lies outside the type of its data")
     return data
+
+
+def has_weight(call: relax.Call, source: Source) -> bool:
+    """If not, it is a matmul of two activations, or of a whole batch of constant matrices."""
+    right = read_quantized(call.args[1], source)
+    is_constant = isinstance(right.values if right else source(call.args[1]), Constant)
+    return op_name(call) != "relax.matmul" or (is_constant and call.args[1].ty.ndim == 2)
+
+
+def _largest_row_sum(data: Quantized, source: Source) -> float:
+    """Of its magnitudes, less the zero point."""
+    if op_name(rounding := source(data.values)) == QUANTIZE:
+        weights, scale, zero = source(rounding.args[0]), rounding.args[1], rounding.args[2]
+        is_known = all(isinstance(x, Constant) and is_single(x) for x in (scale, zero, data.zero))
+        is_softmax = op_name(weights) == "relax.nn.softmax" and is_known
+        if is_softmax and weights.attrs.axis in (-1, data.values.ty.ndim - 1):
+            step, old, new = (to_numpy(x).item() for x in (scale, zero, data.zero))
+            if step > 0 and old == new:
+                return 2 / step  # they add up to 1, and rounding at most doubles each
+    return 255 * size_hint(tensor(data.values).shape[-1]).most
+
+
+def activations_of(call: relax.Call, source: Source) -> tuple[Quantized, Quantized]:
+    """Both operands of a matmul that has no weight. Raises Decline."""
+    left, right = data_of(call, source), data_of(call, source, 1)
+    if not all(x.has_shape and x.rank > 1 and not x.is_empty for x in tensors([*call.args, call])):
+        raise Decline("an operand is empty, a vector, or of unknown shape")
+    if tensor(call).dtype != ("int32" if left.scale is None else "float32"):
+        raise Decline(f"its result is {tensor(call).dtype}")
+    if left.scale is not None and _largest_row_sum(left, source) * 255 >= 2**31:
+        raise Decline("its sums could overflow int32")
+    return left, right
 
 
 class Weight(NamedTuple):
@@ -111,11 +146,32 @@ def require_channels_last(call: relax.Call) -> None:
         raise Decline("its channels do not come last")
 
 
+def spread_windows(call: relax.Call) -> dict[str, Window]:
+    """Of a transposed convolution. Any stride fits a side of 1, so it gets the window's length."""
+    taps = dict(zip(call.attrs.kernel_layout, tensor(call.args[1]).shape, strict=True))
+    sides = dict(zip(call.attrs.data_layout, tensor(call.args[0]).shape, strict=True))
+    return {
+        axis: w._replace(stride=fixed(taps[axis]) * w.dilation) if equals(sides[axis], 1) else w
+        for axis, w in windows(call.attrs).items()
+    }
+
+
+def _require_phases_to_pay(call: relax.Call) -> None:
+    """In integers, a transposed convolution's window is filled up to whole strides."""
+    taps = dict(zip(call.attrs.kernel_layout, tensor(call.args[1]).fixed_shape, strict=True))
+    growth = (
+        math.ceil(((taps[axis] - 1) * w.dilation + 1) / w.stride) * w.stride / taps[axis]
+        for axis, w in spread_windows(call).items()
+    )
+    if math.prod(growth) > _MOST_GROWTH:
+        raise Decline("in integers, it would mostly multiply zeros")
+    if call.attrs.groups > 1 and taps["I"] < call.attrs.groups * _FEWEST_INPUTS:
+        raise Decline("its groups are too narrow for a dot product")
+
+
 def weight_of(call: relax.Call, source: Source) -> Weight:
     """The second operand of such a product. Raises Decline."""
     name, operand = op_name(call), source(call.args[1])
-    if name.endswith("transpose"):
-        raise Decline("a transposed convolution has no integer kernel")
     require_channels_last(call)
     # Folding has already taken the zero points from a weight that has no scale.
     weight = read_quantized(operand, source) or Quantized(operand, relax.const(0, "int32"), None)
@@ -126,6 +182,8 @@ def weight_of(call: relax.Call, source: Source) -> Weight:
         raise Decline("it is empty")
     if name == "relax.matmul" and operand.ty.ndim != 2:
         raise Decline("its weight is no matrix")
+    if name.endswith("transpose"):
+        _require_phases_to_pay(call)
     is_whole = weight.format.is_byte if is_scaled else format_of(operand) == INT32
     if not is_whole or format_of(weight.zero).is_float:
         raise Decline("its weight is not in 8 bits")
@@ -143,6 +201,8 @@ def weight_of(call: relax.Call, source: Source) -> Weight:
     if is_scaled and np.abs(columns).sum(0, "int64").max() * 255 >= 2**31:
         raise Decline("its sums could overflow int32")
     scale = to_numpy(weight.scale).ravel().astype("float32") if is_scaled else None
+    if scale is not None and scale.size > 1 and name.endswith("transpose"):
+        scale = np.tile(scale, call.attrs.groups)  # its weight has one group's outputs
     return Weight(INT8.scaled_by(weight.format.scales), centred.astype("int16"), scale)
 
 

@@ -10,7 +10,14 @@ from ..ir.bindings import all_bindings, functions
 from ..ir.operators import PRODUCTS
 from ..ir.tensor import op_name, tensor
 from ..precision.policies import COMMUTES_WITH_CASTS
-from ..precision.quantized import DEQUANTIZE, QUANTIZE, data_of, weight_of
+from ..precision.quantized import (
+    DEQUANTIZE,
+    QUANTIZE,
+    activations_of,
+    data_of,
+    has_weight,
+    weight_of,
+)
 from ..simplify.builder import Builder
 from ..simplify.rewrites.quantized import before_dequantizing, dequantized_operand, fields
 
@@ -37,7 +44,9 @@ def _why_in_float(graph: Builder, call: relax.Call) -> str | None:
     if not (quantized if name in PRODUCTS else is_data and name != QUANTIZE):
         return None
     try:
-        if name in PRODUCTS:
+        if name in PRODUCTS and not has_weight(call, graph.source):
+            activations_of(call, graph.source)
+        elif name in PRODUCTS:
             data_of(call, graph.source), weight_of(call, graph.source)
         elif name in COMMUTES_WITH_CASTS:
             before_dequantizing(graph, call)

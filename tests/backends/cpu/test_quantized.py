@@ -21,6 +21,7 @@ from tvm_layout_ext import pipeline
 from tvm_layout_ext.backends.cpu.machine import host_target, runs_here
 from tvm_layout_ext.compat import Constant
 from tvm_layout_ext.ir.bindings import all_bindings
+from tvm_layout_ext.ir.operators import PRODUCTS
 from tvm_layout_ext.ir.tensor import op_name, tensor
 from tvm_layout_ext.precision.policies import COMMUTES_WITH_CASTS
 from tvm_layout_ext.runtime.runner import Runner
@@ -122,6 +123,14 @@ def integers(rng, dtype, *shape):
     return rng.integers(limits.min, limits.max + 1, shape, dtype)
 
 
+def run_for(mod, inputs, target):
+    if runs_here(target):
+        return Runner(mod, tle.compile(mod, target))(inputs)
+    if "aarch64" not in str(target):
+        pytest.skip("this CPU lacks its instructions")
+    return run_on_arm(mod, inputs, target)
+
+
 # The shape of each weight, and its attributes. The first is Winograd's on some CPUs.
 CONVOLUTIONS = [
     ((32, 32, 3, 3), "pads = [1, 1, 1, 1]"),
@@ -177,17 +186,96 @@ def test_sums_are_exact_and_requantized_within_a_step(data, weight, target, tmp_
     mod = tle.load(tmp_path / "model.onnx")
     summed = pipeline.run(mod, pipeline.Job.of("channels_last", None, target=target), "integers")
     assert {tensor(call).dtype for call in calls(summed, "nn.conv2d", "matmul")} == {"int32"}
-    if runs_here(target):
-        got = Runner(mod, tle.compile(mod, target))(inputs)
-    elif "aarch64" in str(target):
-        got = run_on_arm(mod, inputs, target)
-    else:
-        pytest.skip("this CPU lacks its instructions")
+    got = run_for(mod, inputs, target)
     want = ReferenceEvaluator(model).run(None, dict(zip(["x", "image"], inputs, strict=True)))
     for a, b in zip(got, want, strict=True):
         assert a.dtype == b.dtype
         np.testing.assert_allclose(a.astype(int), b.astype(int), 0, int(a.dtype != "int32"))
         assert (a == b).mean() > 0.99
+
+
+# The shape of each weight, and its attributes.
+TRANSPOSED = [
+    ((8, 5, 4, 4), "strides = [2, 2], pads = [1, 1, 1, 1]"),
+    ((8, 3, 3, 2), "group = 2, strides = [2, 3], pads = [3, 0, 0, 1], output_padding = [1, 2]"),
+    ((8, 2, 2, 3), "dilations = [2, 1], pads = [0, 3, 1, 0]"),
+]
+
+
+def model_without_plain_weights(data, other, side):
+    """Transposed convolutions, products of activations, and a join of parts with other scales."""
+    rng, nodes = np.random.default_rng(0), []
+    arrays = {"s": np.float32(0.02), "t": np.float32(0.3), "fine": np.float32(1 / 256)}
+    arrays |= {"z": integers(rng, data), "zb": integers(rng, other), "none": np.uint8(0)}
+    for i, (shape, attrs) in enumerate([*TRANSPOSED, ((8, 4, 3, 2), "")]):
+        arrays |= {f"w{i}": integers(rng, other, *shape), f"z{i}": integers(rng, other, shape[1])}
+        arrays[f"s{i}"] = rng.uniform(1e-3, 2e-3, shape[1]).astype("float32")
+        nodes += [f"f{i} = DequantizeLinear <axis = 1> (w{i}, s{i}, z{i})"]
+        operands = f"<{attrs}> (d" if attrs else "(pixel"
+        nodes += [f"t{i} = ConvTranspose {operands}, f{i})"]
+    nodes += [
+        "sums = MatMulInteger (x, b, z, zb)",
+        "bytes = QLinearMatMul (x, s, z, b, s, zb, t, z)",
+        "e = DequantizeLinear (b, s, zb)  scores = MatMul (d, e)",
+        "p = Softmax (d)  q = QuantizeLinear (p, fine, none)  r = DequantizeLinear (q, fine, none)",
+        "blend = MatMul (r, e)",
+        "half = QLinearMatMul (x, s, z, b, t, zb, t, z)  old = DequantizeLinear (half, fine, z)",
+        "both = Concat <axis = 3> (old, d)",
+        "joined = QuantizeLinear (both, s, zb)",
+    ]
+    inputs = {"x": (data, [2, 8, 5, 7]), "b": (other, [8, 7, 19]), "y": (data, [1, 8, 1, 1])}
+    declared = f"{data}[2,8,5,{side}] x, {other}[8,{side},19] b, {data}[1,8,1,1] y"
+    outputs = dict.fromkeys(["t0", "t1", "t2", "t3", "scores", "blend"], "float")
+    outputs |= {"sums": "int32", "bytes": data, "joined": other}
+    text = "d = DequantizeLinear (x, s, z)  pixel = DequantizeLinear (y, s, z) " + " ".join(nodes)
+    results = ", ".join(f"{dtype}[?,?,?,?] {name}" for name, dtype in outputs.items())
+    given = [integers(rng, dtype, *shape) for dtype, shape in inputs.values()]
+    given[0][0, 0], given[1][0] = np.iinfo(data).max, np.iinfo(other).min
+    return onnx_models.model(declared, results, text, **arrays), given
+
+
+@pytest.mark.parametrize(
+    ("data", "other", "side", "target"),
+    [
+        ("uint8", "uint8", 7, host_target()),
+        pytest.param("int8", "int8", "n", host_target(), marks=pytest.mark.sweep),
+        ("uint8", "int8", 7, AVX2),
+        pytest.param("uint8", "int8", 7, arm("dotprod"), marks=pytest.mark.arm),
+    ],
+    ids=["host", "free", "AVX2", "Arm"],
+)
+def test_transposed_convolutions_and_activations_sum_exactly(data, other, side, target):
+    model, inputs = model_without_plain_weights(data, other, side)
+    mod = tle.load(model)
+    summed = pipeline.run(mod, pipeline.Job.of("channels_last", None, target=target), "integers")
+    products = calls(summed, "nn.conv2d", "nn.conv2d_transpose", "matmul")
+    in_float = [op_name(call) for call in products if tensor(call).dtype != "int32"]
+    assert in_float == ["relax.matmul"] * (side == "n")  # only a softmax bounds a free sum
+    reasons = [x.reason for x in tle.explain(mod).unconverted if x.operator in PRODUCTS]
+    assert reasons == ["in float: its sums could overflow int32"] * len(in_float)
+    assert [tensor(call).dtype for call in calls(summed, "concat")] == [other]
+    for a, b in zip(
+        run_for(mod, inputs, target), onnx_models.run_in_onnxruntime(model, inputs), strict=True
+    ):
+        assert (a.dtype, a.shape) == (b.dtype, b.shape)
+        limit = {"int32": 0, "float32": 1e-5 * np.abs(b).max()}.get(str(a.dtype), 1)
+        np.testing.assert_allclose(a.astype(float), b.astype(float), 0, limit)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "reason"),
+    [
+        ((8, 4, 1, 1), {"strides": 2}, "in integers, it would mostly multiply zeros"),
+        ((8, 1, 4, 4), {"groups": 8}, "its groups are too narrow for a dot product"),
+    ],
+)
+def test_a_transposed_convolution_that_would_lose_stays_in_float(shape, options, reason):
+    def body(g):
+        x = op.dequantize(g.given(integers(g.rng, "uint8", *DISTINCT)), SCALE, ZERO)
+        weight = op.dequantize(relax.const(integers(g.rng, "uint8", *shape)), SCALE, ZERO)
+        return nn.conv2d_transpose(x, weight, **options)
+
+    assert [x.reason for x in tle.explain(Graph(body).mod).unconverted] == [f"in float: {reason}"]
 
 
 def test_weights_alone_stay_narrow():

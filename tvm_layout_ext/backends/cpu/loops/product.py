@@ -22,6 +22,7 @@ from ..descriptions import Product, even_run
 from ..machine import Machine
 from ..microkernels import choose
 from .matrix import tile_product
+from .packing import pack_strip
 from .tile import Ahead, Place, Rows, TileProduct, prefetch_lines
 
 _FEW_STRIPS = 2
@@ -295,27 +296,10 @@ class ProductLoops:
         return not isinstance(self.columns, int) or self.columns % self.tile.columns != 0
 
     def _pack(self, at: dict[Var, Extent], start: Expr, end: Expr, packed: Var) -> tirx.Stmt:
-        """Columns beyond the last are zeros."""
-        width, lanes = self.tile.columns, self.kernel.lanes
+        def element(term: Expr, column: Expr) -> Expr:
+            known = zip(self.reduced, emit.unravel(term, list(self.reduced.values())), strict=True)
+            return substitute(self.right, at | dict(known) | {self.column: start + column})
 
-        def term(k: Expr) -> tirx.Stmt:
-            known = at | dict(
-                zip(self.reduced, emit.unravel(k, list(self.reduced.values())), strict=True)
-            )
-
-            def copy(c: Expr) -> tirx.Stmt:
-                value = substitute(self.right, known | {self.column: start + c})
-                return addresses.write(packed, k * width + c, value.astype(self.kernel.right.dtype))
-
-            def clear(c: Expr) -> tirx.Stmt:
-                return addresses.write(
-                    packed, k * width + c, tirx.const(0, self.kernel.right.dtype)
-                )
-
-            count = tirx.min(int64(width), end - start) if self._has_tail else width
-            copies = emit.strips(
-                count, lanes, lambda c, n: emit.vector(n, lambda lane: copy(c + lane))
-            )
-            return emit.sequence([copies, emit.loop(width - count, clear, start=count)])
-
-        return emit.loop(math.prod(self.reduced.values()), term)
+        width = self.tile.columns
+        count = tirx.min(int64(width), end - start) if self._has_tail else width
+        return pack_strip(self.kernel, packed, self.runs * self.run, width, count, element)

@@ -23,6 +23,7 @@ from ..descriptions import Product, adjacent_axes, even_run
 from ..machine import Machine
 from ..microkernels import MatrixKernel, Sizes
 from . import winograd
+from .activations import lower_integer_matmul
 from .dilated import is_mostly_padding, tap_by_tap
 from .transposed import by_taps
 
@@ -65,9 +66,9 @@ def _left(bb: relax.BlockBuilder, call: relax.Call, product: Product) -> relax.E
 
 
 def lower_matmul(machine: Machine, bb: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+    if not isinstance(call.args[1], Constant) or call.args[1].ty.ndim != 2:
+        return lower_integer_matmul(machine, bb, call)
     weight, dtype = _weight(call), tensor(call).dtype
-    if weight.ndim != 2:
-        raise Decline("its weight is no matrix")
     (terms, columns), rows = weight.shape, math.prod(tensor(call).shape[:-1])
     product = _describe(machine, call, weight, Sizes(rows, columns, 1, terms, rows))
 

@@ -1,5 +1,7 @@
 """Quantized products become sums of integers, in the types that this CPU's microkernels take."""
 
+import functools
+
 import numpy as np
 import tvm
 from tvm import relax
@@ -7,17 +9,17 @@ from tvm.relax import Expr, op
 from tvm.target import Target
 
 from ....compat import Constant, replace_attrs
-from ....errors import Decline
 from ....ir.constants import from_numpy, to_numpy
 from ....ir.extents import reshape
 from ....ir.operators import PRODUCTS
 from ....ir.tensor import op_name, tensor
 from ....precision.formats import INT8, INT16, INT32, UINT8, Format
 from ....precision.quantized import (
-    DEQUANTIZE,
     Quantized,
+    activations_of,
     data_of,
-    is_single,
+    format_of,
+    has_weight,
     output_axis,
     weight_of,
 )
@@ -27,7 +29,8 @@ from ....simplify.patterns import Op, Rewrite, replaces, require, with_args
 from ....simplify.rewrites.folding import fold
 from .. import microkernels
 from ..machine import Machine
-from .lookup import look_up_activation
+from . import rounding
+from .phases import by_phases
 from .widening import shares_data
 
 _PRODUCT = " ".join(PRODUCTS)
@@ -66,18 +69,22 @@ def _with_bytes(
     return graph.emit(sums * from_numpy(shift.astype(dtype))) + total
 
 
-def _converted(graph: Builder, data: Quantized, dtype: str) -> tuple[Expr, Expr]:
+def _converted(graph: Builder, data: Quantized, to: Format) -> tuple[Expr, Expr]:
     """The values in another type, and their zero point in that type."""
-    values, zero, own = data.values, data.zero, tensor(data.values).dtype
-    if dtype == "int16":
-        centred = graph.emit(op.astype(values, dtype)) - graph.emit(_scalar(zero, dtype))
-        return graph.emit(centred), relax.const(0, dtype)
-    if dtype == own:
-        return values, graph.emit(_scalar(zero, dtype))
-    # The other sign is 128 away.
-    top = from_numpy(np.array(128).astype(dtype))
-    flipped = (op.bitwise_xor(x, top) for x in (op.astype(values, dtype), _scalar(zero, dtype)))
-    return graph.emit(next(flipped)), graph.emit(next(flipped))
+    values, zero, dtype = data.values, data.zero, to.dtype
+
+    def convert() -> tuple[Expr, Expr]:
+        if to == INT16:
+            centred = graph.emit(op.astype(values, dtype)) - graph.emit(_scalar(zero, dtype))
+            return graph.emit(centred), relax.const(0, dtype)
+        if to == format_of(values):
+            return values, graph.emit(_scalar(zero, dtype))
+        # The other sign is 128 away.
+        top = from_numpy(np.array(128).astype(dtype))
+        flipped = (op.bitwise_xor(x, top) for x in (op.astype(values, dtype), _scalar(zero, dtype)))
+        return graph.emit(next(flipped)), graph.emit(next(flipped))
+
+    return graph.once((values, zero, to), convert)
 
 
 def _padded(graph: Builder, x: Expr, zero: Expr, widths: list[int]) -> Expr:
@@ -105,14 +112,14 @@ def _operands(
 
 
 def _sums(
-    graph: Builder, call: relax.Call, data: Quantized, weight: np.ndarray, machine: Machine
+    graph: Builder, machine: Machine, data: Quantized, call: relax.Call, weight: np.ndarray
 ) -> Expr:
     require(isinstance(tensor(data.values).shape[-1], int), "the count of its channels is free")
     is_matmul = op_name(call) == "relax.matmul"
     axis = 0 if is_matmul else call.attrs.kernel_layout.replace("O", "").index("I")
     # Channels can be added to fill a step, but not inside groups.
     left, right, depth = _operands(call, weight, weight.shape[axis] * (_groups(call) > 1), machine)
-    values, zero = graph.once((data[:2], left), lambda: _converted(graph, data, left.dtype))
+    values, zero = _converted(graph, data, left)
     added, is_centred, attrs = -weight.shape[axis] % depth, graph.number(zero) == 0, {}
     if added or not is_centred:
         sides = [] if is_matmul else list(call.attrs.padding)
@@ -129,15 +136,39 @@ def _sums(
     return sums if is_centred else sums - graph.emit(op.astype(zero, "int32") * totals)
 
 
+def _of_activations(graph: Builder, call: relax.Call, machine: Machine) -> Expr:
+    """Each zero point's share of a sum follows from the other operand's own sums."""
+    left, right = activations_of(call, graph.source)
+    kernel = integer_kernel(machine, 0, 128)
+    formats = (INT16, INT16) if kernel is None else (kernel.left, kernel.right)
+    (a, a_zero), (b, b_zero) = (
+        _converted(graph, left, formats[0]),
+        _converted(graph, right, formats[1]),
+    )
+    sums = op.matmul(a, b, out_dtype="int32")
+    a_zero, b_zero = (graph.emit(op.astype(zero, "int32")) for zero in (a_zero, b_zero))
+    if graph.number(a_zero) != 0:
+        sums -= a_zero * op.sum(op.astype(b, "int32") - b_zero, -2, keepdims=True)
+    if graph.number(b_zero) != 0:
+        sums -= b_zero * op.sum(op.astype(a, "int32"), -1, keepdims=True)
+    return sums if left.scale is None else _scaled(sums, left, _scalar(right.scale, "float32"))
+
+
+def _scaled(sums: Expr, data: Quantized, scale: Expr) -> Expr:
+    return op.astype(sums, "float32") * (_scalar(data.scale, "float32") * scale)
+
+
 def _in_integers(machine: Machine) -> Rewrite:
     def replace(graph: Builder, call: relax.Call) -> Expr:
+        if not has_weight(call, graph.source):
+            return _of_activations(graph, call, machine)
         data, weight = data_of(call, graph.source), weight_of(call, graph.source)
-        sums = _sums(graph, call, data, weight.centred, machine)
-        if weight.scale is None:
-            return sums
-        return op.astype(sums, "float32") * (
-            _scalar(data.scale, "float32") * from_numpy(np.asarray(weight.scale))
-        )
+        summing = functools.partial(_sums, graph, machine, data)
+        if op_name(call).endswith("transpose"):
+            sums = by_phases(graph, call, weight.centred, summing)
+        else:
+            sums = summing(call, weight.centred)
+        return sums if weight.scale is None else _scaled(sums, data, from_numpy(weight.scale))
 
     return Rewrite([Op(_PRODUCT)], replace)
 
@@ -145,6 +176,7 @@ def _in_integers(machine: Machine) -> Rewrite:
 @replaces(Op(_PRODUCT, "data", Op("dequantize")))
 def keep_weight_narrow(graph: Builder, call: relax.Call, data: Expr) -> Expr:
     """For data in float: the microkernel widens the weight."""
+    require(not op_name(call).endswith("transpose"), "its taps are added up in float")
     weight = weight_of(call, graph.source)
     require(shares_data(call), "its weight is small")
     return _with_bytes(graph, call, data, weight.centred, "float32") * from_numpy(
@@ -171,65 +203,13 @@ def dequantize_bias(_: Builder, call: relax.Call, x: Expr) -> Expr:
     return _dequantized(call)
 
 
-def _times(graph: Builder, x: Expr, factor: np.ndarray) -> Expr:
-    """With the factor folded into constants, of which `x` must be a linear function of integers.
-
-    The factor is positive: one number, or one for each element of the last axis.
-    """
-    number, name = from_numpy(factor.astype("float32")), op_name(call := graph.source(x))
-    is_constant = graph.constants.is_constant
-    if is_constant(x) and name != DEQUANTIZE:
-        return x * number
-    if name == DEQUANTIZE:
-        (values, scale, zero), axis = call.args, call.attrs.axis
-        if factor.ndim:
-            is_along = axis % x.ty.ndim == x.ty.ndim - 1 and tensor(x).shape[-1] == factor.size
-            require(is_along, "its scales lie along another axis")
-        return op.dequantize(values, op.astype(scale, "float32") * number, zero, axis)
-    require(graph.uses[x] <= 1, "it has other readers")
-    if name == "relax.add" and op_name(inner := graph.source(call.args[0])) == name:
-        offsets = [inner.args[1], call.args[1]]  # such as a bias and its correction
-        if all(isinstance(each, Constant) for each in offsets) and graph.uses[call.args[0]] <= 1:
-            return _times(graph, inner.args[0], factor) + (offsets[0] + offsets[1]) * number
-    if name in ("relax.add", "relax.subtract", "relax.nn.relu"):
-        return with_args(call, [_times(graph, arg, factor) for arg in call.args])
-    if name == "relax.clip" and all(hasattr(limit, "value") for limit in call.args[1:]):
-        require(not factor.ndim, "its limits would differ by channel")
-        limits = np.array([limit.value * float(factor) for limit in call.args[1:]], "float32")
-        return op.clip(_times(graph, call.args[0], factor), *limits.tolist())
-    if name == "relax.multiply" and op_name(sums := graph.source(call.args[0])) == "relax.astype":
-        require(tensor(sums.args[0]).dtype == "int32", "it scales no sums")
-        return call.args[0] * (call.args[1] * number)
-    raise Decline("it is not linear")
-
-
-@replaces(Op("quantize", "x", "scale", "zero"))
-def requantize_without_dividing(
-    graph: Builder, call: relax.Call, x: Expr, scale: Expr, zero: Expr
-) -> Expr:
-    step = (graph.number(scale) if is_single(scale) else None) or 0
-    require(step != 1 and 1e-20 < step < 1e20, "it has no plain scale")
-    require(tensor(x).dtype == "float32", "it is no float32")
-    one = from_numpy(np.ones(tensor(scale).fixed_shape, "float32"))
-    with np.errstate(over="ignore"):  # a limit may become infinite
-        return with_args(call, [_times(graph, x, np.array(1 / step)), one, zero])
-
-
-@replaces(Op("quantize", Op("multiply", "x", "factor", named="scaled"), "scale", "zero"))
-def requantize_without_multiplying(
-    graph: Builder, call: relax.Call, x: Expr, factor: Expr, scaled: Expr, scale: Expr, zero: Expr
-) -> Expr:
-    """An error budget writes a scale for each channel as such a factor."""
-    require(isinstance(factor, Constant) and factor.ty.ndim <= 1, "its factor is no vector")
-    require(not graph.constants.is_constant(x), "it is a table")
-    values, is_plain = to_numpy(factor), tensor(x).dtype == "float32" and x.ty == scaled.ty
-    require(is_plain and ((values > 1e-20) & (values < 1e20)).all(), "it has no plain factor")
-    require(graph.number(scale) == 1 and graph.uses[scaled] <= 1, "it is no requantization")
-    with np.errstate(over="ignore"):
-        return with_args(call, [_times(graph, x, values), scale, zero])
+@replaces(Op("add multiply", "x", Op("dequantize", named="vector")))
+def dequantize_vector(graph: Builder, call: relax.Call, x: Expr, vector: Expr) -> Expr:
+    require(vector.ty.ndim == 1 and not graph.constants.is_constant(x), "it is no bias or factor")
+    return with_args(call, [x, _dequantized(graph.source(vector))])
 
 
 def sum_in_integers(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     products = [_in_integers(Machine.of(target)), keep_weight_narrow, dequantize_weight]
-    rounding = [look_up_activation, requantize_without_dividing, requantize_without_multiplying]
-    return rewrite_quantized(mod, [fold, *products, dequantize_bias, *rounding])
+    constants = [dequantize_bias, dequantize_vector]
+    return rewrite_quantized(mod, [fold, *products, *constants, *rounding.REWRITES])
