@@ -192,7 +192,7 @@ def optimize(
     """
     job = optimizing_job(layout, dtype, target, samples, budget, keep, entry)
     mod = run(mod, job, until="precision")
-    return pin_memory(lower_own_operators(mod) if target is None else mod)
+    return pin_memory(lower_own_operators(mod, only_portable=target is not None))
 
 
 def compile(

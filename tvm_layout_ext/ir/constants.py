@@ -13,7 +13,7 @@ from ..errors import Decline, UserError
 from .elementwise import Element
 from .evaluate import EVALUATED, evaluate, objects, typed
 from .extents import Extent
-from .operators import RANDOM_KEY, qualified
+from .operators import DEQUANTIZE_BLOCKS, RANDOM_KEY, qualified
 from .requirements import index_limits
 from .sizes import Sizes
 from .tensor import op_name, tensor, tensors
@@ -28,7 +28,7 @@ _FREE_BYTES, _BYTES_PER_BYTE = 128 << 20, 64
 # Shapes, bounds and paddings are short. No longer tensor is followed symbolically.
 _MOST_SYMBOLS = 64
 # Quantized weights stay narrow; external code generators look for them too.
-_NEVER_FOLDED = {"relax.dequantize"}
+_NEVER_FOLDED = {"relax.dequantize", DEQUANTIZE_BLOCKS}
 # Where NumPy declines one of these, the call is still valid.
 _FOLDED_BY_TVM_TOO = set(qualified("arange max min prod sum"))
 

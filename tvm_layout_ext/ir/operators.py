@@ -36,6 +36,7 @@ BROADCASTING = """
 """
 # Pure, so that it may stand in a dataflow block, and yet no constant.
 RANDOM_KEY = "relax.layout_ext.random_key"
+DEQUANTIZE_BLOCKS = "relax.layout_ext.dequantize_blocks"
 _IN_PLACE = {"relax.call_tir_inplace", "relax.call_inplace_packed"}
 _READ_ONLY = {"relax.print", "relax.assert_op", ASSERT}
 

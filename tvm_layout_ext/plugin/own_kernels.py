@@ -15,7 +15,7 @@ from ..ir.assertions import ASSERT
 from ..ir.bindings import all_bindings, functions, map_bindings, with_value
 from ..ir.operators import RANDOM_KEY, attribute
 from ..ir.tensor import op_name
-from .ops import OPERATORS
+from .ops import OPERATORS, PORTABLE
 
 _KEY = "layout_ext.operator"
 
@@ -29,8 +29,8 @@ def _kernel_name(call: relax.Expr) -> str | None:
     return callee.name_hint if isinstance(callee, tvm.ir.GlobalVar) else None
 
 
-def lower_own_operators(mod: tvm.IRModule) -> tvm.IRModule:
-    own = {*OPERATORS, ASSERT}
+def lower_own_operators(mod: tvm.IRModule, only_portable: bool = False) -> tvm.IRModule:
+    own = PORTABLE if only_portable else {*OPERATORS, ASSERT}
     calls = [b.value for _, f in functions(mod) for b in all_bindings(f) if op_name(b.value) in own]
     if not calls:
         return mod

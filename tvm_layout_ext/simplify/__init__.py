@@ -13,6 +13,7 @@ from .driver import rewrite
 from .patterns import Rewrite, quiet
 from .rewrites import (
     attention,
+    blocks,
     compounds,
     folding,
     norms,
@@ -76,6 +77,7 @@ def simplify(mod: tvm.IRModule, of_target: Sequence[Rewrite] = FOR_OUR_KERNELS) 
         *compounds.REWRITES,
         *of_target,
         *quantized.REWRITES,
+        *blocks.REWRITES,
     ]
     return tidy(rewrite(mod, rewrites))
 

@@ -106,12 +106,15 @@ def rewrite(mod: tvm.IRModule, rewrites: Sequence[Rewrite]) -> tvm.IRModule:
     """One sweep suffices, unless a rewrite leaves a tensor with fewer readers than it had."""
 
     def to_fixed_point(func: relax.Function) -> relax.Function:
+        nonlocal mod
         while True:
             sweep = _Sweep(mod, func, rewrites)
             with one_sweep():
                 swept = sweep.visit(func)
             if not sweep.graph.fired:
                 return func
+            mod = sweep.graph.module.get()  # with the kernels that the rewrites wrote
             func = relax.analysis.remove_all_unused(relax.BlockBuilder(mod).normalize(swept))
 
-    return updated(mod, {name: to_fixed_point(func) for name, func in functions(mod)})
+    changes = {name: to_fixed_point(func) for name, func in functions(mod)}
+    return updated(mod, changes)

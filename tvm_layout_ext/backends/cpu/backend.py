@@ -9,7 +9,7 @@ from .rewrites.narrowing import narrow_weights
 from .rewrites.quantized import sum_in_integers
 from .rewrites.weights import read_weights_in_place
 from .rewrites.widening import widen
-from .stages import code, fusion, legalization, memory, scheduling, views
+from .stages import code, fusion, legalization, memory, operands, scheduling, views
 
 CPU = Backend(
     name="cpu",
@@ -25,6 +25,7 @@ CPU = Backend(
         Lowering("integers", "summing in integers", sum_in_integers),
         Lowering("widen", "widening 16-bit arithmetic", lambda mod, _: widen(mod)),
         Lowering("checks", "adding run-time checks", lambda mod, _: add_checks(mod)),
+        Lowering("operands", "lowering attention and packed weights", operands.lower_with_operands),
         Lowering("legalize", "lowering operators", legalization.legalize),
         Lowering("fuse", "fusing", fusion.fuse),
         Lowering("views", "turning reshapes into views", views.reshapes_as_views),

@@ -6,6 +6,7 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from tvm.ir import Expr
 
@@ -14,6 +15,9 @@ from ...ir.extents import Extent, equals, provably_equal, simplify
 from ...kernel.nests import Nest, without_cast
 from ...kernel.stages import DESCRIPTION, find_all, variables
 from .microkernels import MICROKERNELS, Microkernel, Tile
+
+WORD = 32  # the bits of a lane
+_Told = TypeVar("_Told", bound="_Description")
 
 
 def adjacent_axes(steps: Sequence[tuple[Extent, Extent]]) -> int:
@@ -34,12 +38,29 @@ def even_run(steps: Sequence[tuple[Extent, Extent]]) -> tuple[Extent, Extent]:
 
 
 @dataclass(frozen=True)
-class Product:
-    """`sum(left * right)`. The last axis holds the columns, which only `right` reads."""
-
+class _Description:
     operator: str  # "convolution" or "matmul"
     microkernel: str
     tile: Tile
+
+    @property
+    def kernel(self) -> Microkernel:
+        return MICROKERNELS[self.microkernel]
+
+    def as_attrs(self) -> dict[str, str]:
+        return {DESCRIPTION: json.dumps({type(self).__name__: dataclasses.asdict(self)})}
+
+    @classmethod
+    def told_by(cls: type[_Told], nest: Nest) -> _Told | None:
+        text = nest.accumulation and nest.accumulation.description
+        fields = json.loads(text or "{}").get(cls.__name__)
+        return fields and cls(**fields | {"tile": Tile(*fields["tile"])})
+
+
+@dataclass(frozen=True)
+class Product(_Description):
+    """`sum(left * right)`. The last axis holds the columns, which only `right` reads."""
+
     groups: int = 1  # each has its own columns, and its own part of `left`
     # Whether `right` lies as the microkernel packs it. If not, each thread packs what it needs.
     is_packed: bool = True
@@ -48,10 +69,6 @@ class Product:
     adjacent: int = 1  # see `adjacent_axes`
     batch: Sequence[int] = ()  # the other axes of the result along which `right` varies
     is_swapped: bool = False  # whether `right` is the first factor of the formula
-
-    @property
-    def kernel(self) -> Microkernel:
-        return MICROKERNELS[self.microkernel]
 
     def operands(self, nest: Nest) -> tuple[Load, Expr]:
         """The element of the data, and that of the weight, in one term of the sum."""
@@ -62,12 +79,21 @@ class Product:
             (left,) = (x for x in find_all(Load, left) if variables(x).issuperset(channel))
         return without_cast(left), without_cast(right) if self.is_packed else right
 
-    def as_attrs(self) -> dict[str, str]:
-        return {DESCRIPTION: json.dumps(dataclasses.asdict(self))}
 
-    @staticmethod
-    def told_by(nest: Nest) -> "Product | None":
-        if nest.accumulation is None or nest.accumulation.description is None:
-            return None
-        fields = json.loads(nest.accumulation.description)
-        return Product(**fields | {"tile": Tile(*fields["tile"])})
+@dataclass(frozen=True)
+class BlockProduct(_Description):
+    """A matmul whose weight is packed in words, with a scale for each block of terms."""
+
+    bits: int
+    size: int  # of a block, which fills whole words
+    zero: float  # unless the blocks have their own
+    levels: Sequence[float]  # what the codes stand for, if not for themselves
+    is_signed: bool
+
+    @property
+    def steps_in_word(self) -> int:
+        return WORD // self.kernel.depth // self.bits
+
+    @property
+    def mask(self) -> int:
+        return 2**self.bits - 1

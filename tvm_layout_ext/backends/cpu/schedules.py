@@ -13,7 +13,8 @@ from ...kernel import emit
 from ...kernel.addresses import flatten
 from ...kernel.nests import Nest, read_nests
 from ...kernel.stages import SLIDING, variables
-from .descriptions import Product
+from .descriptions import BlockProduct, Product
+from .loops.blocks import BlockLoops
 from .loops.elementwise import elementwise_loops
 from .loops.groups import GroupLoops
 from .loops.product import ProductLoops
@@ -26,15 +27,17 @@ from .recognize import recognize_product
 KINDS = "tvm_layout_ext.kinds"
 # And the one that counts the terms in each of its sums of products.
 TERMS = "tvm_layout_ext.terms"
+AnyProduct = Product | BlockProduct
 
 
-def _terms(nest: Nest, product: Product | None) -> int:
+def _terms(nest: Nest, product: AnyProduct | None) -> int:
     """Winograd's convolution counts as the direct one, which makes speeds comparable."""
     sums = nest.accumulation
     if sums is None or not isinstance(sums.term, tirx.Mul):
         return 0
     extents = list(sums.axes.values())
-    terms = 9 * extents[-1] if product and product.winograd else math.prod(extents)
+    is_winograd = isinstance(product, Product) and product.winograd
+    terms = 9 * extents[-1] if is_winograd else math.prod(extents)
     return terms if isinstance(terms, int) else 0
 
 
@@ -42,13 +45,13 @@ def _has_narrow_groups(nest: Nest) -> bool:
     return nest.accumulation is not None and nest.accumulation.description == SLIDING
 
 
-def _product(nest: Nest, machine: Machine) -> Product | None:
+def _product(nest: Nest, machine: Machine) -> AnyProduct | None:
     if _has_narrow_groups(nest):
         return None
-    return Product.told_by(nest) or recognize_product(nest, machine)
+    return BlockProduct.told_by(nest) or Product.told_by(nest) or recognize_product(nest, machine)
 
 
-def kind_of(nest: Nest, product: Product | None) -> str:
+def kind_of(nest: Nest, product: AnyProduct | None) -> str:
     if product is not None:
         return product.operator
     if nest.accumulation is None:
@@ -62,7 +65,9 @@ def kind_of(nest: Nest, product: Product | None) -> str:
     return "depthwise" if is_per_channel and not is_square else "reduction"
 
 
-def _loops(nest: Nest, product: Product | None, machine: Machine) -> tirx.Stmt:
+def _loops(nest: Nest, product: AnyProduct | None, machine: Machine) -> tirx.Stmt:
+    if isinstance(product, BlockProduct):
+        return BlockLoops(nest, product, machine).statement()
     if product is not None:
         return (WinogradLoops if product.winograd else ProductLoops)(
             nest, product, machine

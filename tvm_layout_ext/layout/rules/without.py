@@ -67,6 +67,9 @@ no_rule(
     "all workers must agree on how the tensor is divided",
 )
 no_rule(
-    "layout_ext.random_key layout_ext.recurrent layout_ext.suppress",
+    """
+    layout_ext.dequantize_blocks layout_ext.random_key layout_ext.recurrent layout_ext.suppress
+    layout_ext.write_cache
+    """,
     "each of its axes has a fixed role",
 )

@@ -7,14 +7,21 @@ from tvm.target import Target
 from ...errors import UserError
 from ...ir.bindings import all_bindings, functions
 from ...ir.tensor import op_name
-from . import lookup, random_key, recurrent, suppression
+from . import blocks, cache, lookup, random_key, recurrent, suppression
 
-_FILES = {file.NAME: file for file in (lookup, random_key, recurrent, suppression)}
+_FILES = {file.NAME: file for file in (blocks, cache, lookup, random_key, recurrent, suppression)}
+# These are formulas, which any target can schedule.
+PORTABLE = blocks.NAME, cache.NAME
 
 
 def _require_kernel(name: str, target: Target | None, error: type[ValueError] = UserError) -> None:
     """Theirs run on a CPU, which cannot read another device's memory."""
-    if name in _FILES and target is not None and target.kind.name != "llvm":
+    if (
+        name in _FILES
+        and name not in PORTABLE
+        and target is not None
+        and target.kind.name != "llvm"
+    ):
         raise error(
             f"the model has {_FILES[name].DESCRIPTION}, for which there is no {target.kind.name} "
             "kernel. Compile it for a CPU, or for a GPU with tvm_layout_ext.compile."

@@ -28,6 +28,7 @@ from .node import CONVERTERS, Converter, Node, UseDefinition, element_type
 
 # What a value of the graph holds: a tensor, a list for a sequence, or None for an empty optional.
 Held: TypeAlias = "Formula | list[Held] | None"
+_DEQUANTIZING = {"DequantizeLinear", "GatherBlockQuantized"}
 
 
 class Refusal(UserError):
@@ -69,6 +70,16 @@ def _value(attr: ir.Attr) -> Any:
         element_type(attr.value.dtype)
         return attr.value.numpy()
     return list(attr.value) if isinstance(attr.value, tuple | list) else attr.value
+
+
+def _array(value: ir.Value, weight: ir.TensorProtocol) -> np.ndarray:
+    """Integers of under a byte become int8, if their readers only take their values."""
+    readers = {use.node.op_type for use in value.uses()}
+    is_short = weight.dtype.is_integer() and weight.dtype.bitwidth < 8
+    if is_short and readers <= _DEQUANTIZING and not value.is_graph_output():
+        return weight.numpy().astype("int8")
+    element_type(weight.dtype)
+    return weight.numpy()
 
 
 @functools.cache
@@ -136,8 +147,7 @@ class Walk:
         if value not in self.values:
             if (weight := value.const_value) is None:
                 raise Decline(f"nothing defines its input {value.name!r}")
-            element_type(weight.dtype)
-            self.values[value] = self.weights[value] = from_numpy(weight.numpy())
+            self.values[value] = self.weights[value] = from_numpy(_array(value, weight))
             if isinstance(weight, ir.ExternalTensor):
                 weight.release()
         known = self.values[value]

@@ -3,9 +3,10 @@
 from tvm.relax import Expr, op
 
 from ...ir.extents import Extent
+from ...plugin.ops.cache import call as write_cache
 from ...simplify.builder import Builder
 from . import moving
-from .values import arange, emit, like, scalar, shape_of
+from .values import emit, shape_of
 
 
 def gathered(graph: Builder, cache: Expr, slots: Expr) -> Expr:
@@ -16,15 +17,8 @@ def gathered(graph: Builder, cache: Expr, slots: Expr) -> Expr:
 
 
 def written(graph: Builder, past: Expr | None, new: Expr, starts: Expr, length: Extent) -> Expr:
-    """`length` slots: those of `past` up to each row's start, then `new`, then zeros.
-
-    `starts` is `[batch, 1]`, in int64. What `past` holds from there on is never read.
-    """
-    batch, heads, count, features = shape_of(new)
-    held = 0 if past is None else shape_of(past)[2]
-    parts = [] if past is None else [moving.full(graph, [batch, heads, held, features], past)]
-    parts += [new, moving.full(graph, [batch, heads, 1, features], like(new, 0))]
-    slots = arange(graph, length)
-    later = op.minimum(slots - starts, scalar(graph, count)) + scalar(graph, held)
-    sources = emit(graph, op.where(op.less(slots, starts), slots, later))
-    return gathered(graph, emit(graph, op.concat(parts, 2)), sources)
+    """See `write_cache`. Without a past, the starts are zero."""
+    batch, heads, _, features = shape_of(new)
+    if past is not None:
+        past = moving.full(graph, [batch, heads, shape_of(past)[2], features], past)
+    return emit(graph, write_cache(new if past is None else past, new, starts, length))

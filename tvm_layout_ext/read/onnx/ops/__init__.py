@@ -2,6 +2,7 @@
 
 from . import (  # noqa: F401
     activations,
+    blocks,
     elementwise,
     grouped_attention,
     indexing,

@@ -9,6 +9,7 @@ from typing_extensions import Unpack
 
 from ....errors import Decline
 from ....ir.extents import equals, product
+from ....precision.blocks import Blocks, pack
 from ...parts import moving, windows
 from ...parts.values import (
     along,
@@ -88,6 +89,25 @@ def quantize(
     return op.quantize(x, *_parameters(node, x, scale, zero, axis), dtype)
 
 
+def _packed(
+    node: Node, x: Expr, scale: Expr, zero: Expr | None, axis: int, size: int
+) -> Expr | None:
+    """A constant matrix of bytes, in as few bits as its values take."""
+    if x.ty.ndim != 2 or dtype_of(x) not in ("int8", "uint8"):
+        return None
+    given = map(node.graph.constants.array, (x, scale, like(x, 0) if zero is None else zero))
+    is_transposed = axis_of(axis, 2) == 0
+    arrays = [each.T if is_transposed else each for each in given if each is not None]
+    if len(arrays) < 3 or not arrays[0].size:
+        return None
+    (values, scales, zeros), low, high = arrays, int(arrays[0].min()), int(arrays[0].max())
+    blocks = Blocks(4 if high - low < 16 else 8, size, values.shape[1], (), is_transposed)
+    if scales.shape != (len(values), blocks.count) or zeros.shape not in ((), scales.shape):
+        raise Decline(f"its scales and zero points do not fit blocks of {size}")
+    codes = pack(values.view("uint8") - np.uint8(low % 256), blocks.bits)
+    return blocks.of_arrays(codes, scales, zeros.astype("float32") - low)
+
+
 @converts("DequantizeLinear")
 @converts("DequantizeLinear", MICROSOFT)
 def dequantize(
@@ -101,6 +121,8 @@ def dequantize(
     output_dtype: int = 0,
 ) -> Expr:
     graph, dtype = node.graph, element_type(output_dtype) if output_dtype else dtype_of(scale)
+    if block_size and (packed := _packed(node, x, scale, zero, axis, block_size)) is not None:
+        return cast(graph, packed, dtype)
     if block_size or not x.ty.ndim:
         steps = cast(graph, _centred(node, x, zero, axis, block_size), "float32")
         return cast(

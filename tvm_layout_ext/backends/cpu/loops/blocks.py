@@ -1,0 +1,313 @@
+"""Loops for a matmul whose weight is packed in blocks.
+
+A task takes some rows through one strip of columns. A few rows read the packed words as they lie,
+at the memory's speed. For more, the task unpacks a panel of them at a time. Either way each block
+is summed by itself, and then scaled and added to the float32 sums.
+"""
+
+import math
+from collections.abc import Callable
+
+from tvm import tirx
+from tvm.ir import Expr, Var
+
+from ....compat import Load, loaded_buffer
+from ....ir.extents import Extent, fixed, int64
+from ....kernel import emit
+from ....kernel.addresses import read, write
+from ....kernel.nests import Nest
+from ....kernel.stages import find_all, shape_of, variables
+from ....plugin.ops.blocks import level
+from ..descriptions import WORD, BlockProduct
+from ..machine import Machine
+from .product import epilogue
+from .tile import Place, prefetch_lines
+
+_FEW_ROWS = 2  # up to which unpacking a panel costs more than it saves
+_LEAST_ROWS, _MOST_ROWS = 64, 256  # of a task, if there are as many
+_BYTES_AHEAD = 4096
+# The vector of words for a step's number within the block, and for a vector of columns.
+_Weights = Callable[[Expr, int, int], Expr]
+
+
+def _all(value: float | Expr, lanes: int, dtype: str = "float32") -> Expr:
+    return tirx.Broadcast(value if isinstance(value, Expr) else tirx.const(value, dtype), lanes)
+
+
+def _across(name: str, vector: Expr) -> Expr:
+    return tirx.call_llvm_pure_intrin("int32", f"llvm.vector.reduce.{name}", vector)
+
+
+def rounding_loops(product: BlockProduct, inputs: list[Var], outputs: list[Var]) -> tirx.Stmt:
+    """Rounds each block of the data to bytes. It also leaves the block's step, and its sum."""
+    (x,), (rounded, factors), size = inputs, outputs, product.size
+    lanes = math.gcd(size, product.kernel.lanes)
+    cells, inverse = emit.array(lanes, "int32"), emit.array(1, "float32")
+    held, integers = read(cells, 0, lanes), f"int32x{lanes}"
+
+    def one_block(block: Expr) -> tirx.Stmt:
+        def values(i: Expr) -> Expr:
+            return read(x, block * size + i * lanes, lanes)
+
+        def measure(i: Expr) -> tirx.Stmt:
+            # As integers, since a NaN is then the largest, and makes the step NaN.
+            bits = tirx.reinterpret(integers, values(i)) & _all(2**31 - 1, lanes, "int32")
+            return write(cells, 0, tirx.Max(held, bits), lanes)
+
+        def round_vector(i: Expr) -> tirx.Stmt:
+            # Adding this leaves the nearest integer in the lowest bits.
+            shifted = values(i) * _all(read(inverse, 0), lanes) + _all(1.5 * 2**23, lanes)
+            steps = tirx.reinterpret(integers, shifted) - _all(0x4B400000, lanes, "int32")
+            narrow = steps.astype(f"{rounded.dtype}x{lanes}")
+            storing = write(rounded, block * size + i * lanes, narrow, lanes)
+            return emit.sequence([storing, write(cells, 0, held + steps, lanes)])
+
+        clear, step = write(cells, 0, _all(0, lanes, "int32"), lanes), read(factors, block * 2)
+        largest = tirx.reinterpret("float32", _across("smax", held))
+        return emit.sequence(
+            [
+                *map(emit.allocate, (cells, inverse)),
+                clear,
+                emit.loop(size // lanes, measure),
+                write(factors, block * 2, largest * tirx.const(1 / 127, "float32")),
+                write(inverse, 0, 1 / tirx.Max(step, tirx.const(2**-126, "float32"))),
+                clear,
+                emit.loop(size // lanes, round_vector),
+                write(factors, block * 2 + 1, step * _across("add", held).astype("float32")),
+            ]
+        )
+
+    *rows, count, _ = shape_of(factors)
+    return emit.threads(
+        [math.prod(rows)], None, lambda i: emit.loop(count, one_block, start=i[0] * count)
+    )
+
+
+class BlockLoops:
+    def __init__(self, nest: Nest, product: BlockProduct, machine: Machine) -> None:
+        assert nest.accumulation is not None
+        self.nest, self.product, self.kernel = nest, product, product.kernel
+        *rows, self.column = nest.axes
+        self.rows, self.columns = {axis: nest.axes[axis] for axis in rows}, nest.axes[self.column]
+        self.count, (self.height, self.width) = math.prod(self.rows.values()), product.tile
+        self.lanes, self.vectors = self.kernel.lanes, self.width // self.kernel.lanes
+
+        # By whether they belong to the weight, and whether they hold floats.
+        operands = {
+            (self.column in variables(load), "float" in str(load.ty)): loaded_buffer(load)
+            for load in find_all(Load, nest.accumulation.term)
+        }
+        self.is_rounded = self.kernel.depth > 1
+        self.words, self.factors = operands[True, False], operands[True, True]
+        self.data, self.data_factors = operands[False, not self.is_rounded], operands[False, True]
+        self.strips, self.blocks, self.words_in_block, _ = map(fixed, shape_of(self.words))
+        self.steps = product.size // self.kernel.depth
+        # The unpacked panel shares the cache with the task's rows.
+        most = max(machine.level2 // 4 // (self.steps * self.width * 4), 1)
+        self.panels = -(-self.blocks // most)
+        self.panel = -(-self.blocks // self.panels)
+        row_bytes = self.panel * product.size * self.kernel.right.bits // 8
+        self.tiles = min(max(machine.level2 // 3 // row_bytes, _LEAST_ROWS), _MOST_ROWS)
+        self.tiles //= self.height
+
+    def statement(self) -> tirx.Stmt:
+        def few() -> tirx.Stmt:
+            return emit.threads([self.strips], self.nest.work, lambda i: self._few_rows(*i), True)
+
+        def many() -> tirx.Stmt:
+            tiles = (self.count + self.height - 1) // self.height
+            parts = (tiles + self.tiles - 1) // self.tiles
+
+            def task(indices: list[Expr]) -> tirx.Stmt:
+                part, strip = indices
+                first, end = (
+                    tirx.truncdiv(int64(n * tiles), int64(parts)) for n in (part, part + 1)
+                )
+                return emit.named([first, end - first], lambda own: self._many_rows(strip, *own))
+
+            return emit.threads([parts, self.strips], self.nest.work, task, is_coarse=True)
+
+        if isinstance(self.count, int):
+            return few() if self.count <= _FEW_ROWS else many()
+        return tirx.IfThenElse(self.count <= _FEW_ROWS, few(), many())
+
+    def _few_rows(self, strip: Expr) -> tirx.Stmt:
+        sums = emit.array(self.width, "float32")
+
+        def one_block(row: Expr, block: Expr) -> tirx.Stmt:
+            def weights(word: Expr, field: int, vector: int) -> Expr:
+                return self._unpacked(strip, block, word, field, vector)
+
+            many = self.product.steps_in_word
+            adding = self._add_block([row], strip, block, weights, many, Place(sums))
+            return emit.sequence([self._fetch(strip, block, level=1), adding])
+
+        def one_row(row: Expr) -> tirx.Stmt:
+            adding = emit.loop(self.blocks, lambda block: one_block(row, block))
+            finishing = self._finish(strip, row, Place(sums))
+            return emit.sequence([self._clear(Place(sums), 1), adding, finishing])
+
+        return emit.sequence([emit.allocate(sums), emit.loop(self.count, one_row)])
+
+    def _many_rows(self, strip: Expr, first_tile: Expr, tiles: Expr) -> tirx.Stmt:
+        size, lanes, many = self.height * self.width, self.lanes, 2 - self.steps % 2
+        sums = emit.array(size * (self.tiles if self.panels > 1 else 1), "float32")
+        dtype = "uint32" if self.is_rounded else "float32"
+        unpacked = emit.array(self.panel * self.steps * self.width, dtype)
+
+        def place(block: Expr, step: Expr, vector: Extent) -> Expr:
+            return (block * self.steps + step) * self.width + vector * lanes
+
+        def unpack_word(start: Expr, block: Expr, word: Expr, vector: Expr) -> tirx.Stmt:
+            fields = self.product.steps_in_word
+            return emit.sequence(
+                write(
+                    unpacked,
+                    place(block, word * fields + field, vector),
+                    self._unpacked(strip, start + block, word, field, vector),
+                    lanes,
+                )
+                for field in range(fields)
+            )
+
+        def one_tile(panel: Expr, blocks: Extent, tile: Expr) -> tirx.Stmt:
+            own = Place(sums, tile * size * (self.panels > 1))
+            first = (first_tile + tile) * self.height
+
+            def one_block(rows: list[Expr], block: Expr) -> tirx.Stmt:
+                def weights(turn: Expr, step: int, vector: int) -> Expr:
+                    return read(unpacked, place(block, turn * many + step, vector), lanes)
+
+                whole = panel * self.panel + block
+                fetching = emit.when([tile < 1], self._fetch(strip, whole, 2, self.panel))
+                adding = self._add_block(rows, strip, whole, weights, many, own)
+                return emit.sequence([fetching, adding])
+
+            def finish(r: Expr) -> tirx.Stmt:
+                return self._finish(strip, first + r, Place(sums, own.offset + r * self.width))
+
+            # The last row stands in for those beyond it, so that no tile is partial.
+            rows = [tirx.min(first + r, self.count - 1) for r in range(self.height)]
+            finishing = emit.loop(tirx.min(int64(self.height), self.count - first), finish)
+            return emit.sequence(
+                [
+                    emit.when([panel < 1], self._clear(own, self.height)),
+                    emit.named(rows, lambda at: emit.loop(blocks, lambda b: one_block(at, b))),
+                    emit.when([panel >= self.panels - 1], finishing),
+                ]
+            )
+
+        def one_panel(panel: Expr) -> tirx.Stmt:
+            start = panel * self.panel
+            blocks = tirx.min(self.blocks - start, self.panel)
+            extents = [blocks, self.words_in_block, self.vectors]
+            unpacking = emit.loops(extents, lambda at: unpack_word(start, *at))
+            return emit.sequence(
+                [unpacking, emit.loop(tiles, lambda tile: one_tile(panel, blocks, tile))]
+            )
+
+        return emit.sequence(
+            [*map(emit.allocate, (sums, unpacked)), emit.loop(self.panels, one_panel)]
+        )
+
+    def _fetch(self, strip: Expr, block: Expr, level: int, ahead: int = 0) -> tirx.Stmt:
+        """The words and the scales of a later block."""
+        ahead = ahead or -(-_BYTES_AHEAD // (self.words_in_block * self.width * 4))
+        later, fetches = strip * self.blocks + block + ahead, []
+        for buffer in self.words, self.factors:
+            size = math.prod(map(fixed, shape_of(buffer)[2:]))
+            fetches.append(prefetch_lines(Place(buffer, later * size), min(size, 1024), level))
+        return emit.sequence(fetches)
+
+    def _clear(self, sums: Place, rows: int) -> tirx.Stmt:
+        zeros, lanes = _all(0, self.lanes), self.lanes
+        return emit.unrolled(
+            rows * self.vectors, lambda v: write(sums.buffer, sums.offset + v * lanes, zeros, lanes)
+        )
+
+    def _factor(self, strip: Expr, block: Expr, which: int, vector: Extent) -> Expr:
+        """The scales of a vector of columns, or with `which=1` their zero points."""
+        count, lanes = fixed(shape_of(self.factors)[2]), self.lanes
+        if which == count:
+            return _all(self.product.zero, lanes)
+        at = ((strip * self.blocks + block) * count + which) * self.width + vector * lanes
+        stored = read(self.factors, at, lanes)
+        if self.factors.dtype != "bfloat16":
+            return stored.astype(f"float32x{lanes}")
+        bits = tirx.reinterpret(f"uint16x{lanes}", stored).astype(f"uint32x{lanes}")
+        return tirx.reinterpret(f"float32x{lanes}", bits << _all(16, lanes, "uint32"))
+
+    def _unpacked(self, strip: Expr, block: Expr, word: Expr, field: int, vector: Extent) -> Expr:
+        """One step's codes for a vector of columns: in words, or as floats less their zero."""
+        product, lanes, depth = self.product, self.lanes, self.kernel.depth
+        row = (strip * self.blocks + block) * self.words_in_block + word
+        words = read(self.words, row * self.width + vector * lanes, lanes)
+        mask = sum(product.mask << shift for shift in range(0, WORD, WORD // depth))
+        codes = (words >> _all(field * product.bits, lanes, "uint32")) & _all(mask, lanes, "uint32")
+        if self.is_rounded:
+            return codes
+        signed = tirx.reinterpret(f"int32x{lanes}", codes)  # only AVX-512 converts unsigned ones
+        return level(product.levels, signed) - self._factor(strip, block, 1, vector)
+
+    def _spread(self, at: Expr) -> Expr:
+        """One step's terms of a row, repeated for each lane."""
+        terms = read(self.data, at, self.kernel.depth)
+        if not self.is_rounded:
+            return _all(terms, self.lanes)
+        return self._as(self.kernel.right.dtype, _all(tirx.reinterpret("int32", terms), self.lanes))
+
+    def _as(self, dtype: str, words: Expr) -> Expr:
+        return tirx.reinterpret(f"{dtype}x{self.lanes * self.kernel.depth}", words)
+
+    def _add_block(
+        self, rows: list[Expr], strip: Expr, block: Expr, weights: _Weights, many: int, sums: Place
+    ) -> tirx.Stmt:
+        """Each turn of its loop takes `many` steps."""
+        kernel, lanes, vectors = self.kernel, self.lanes, range(self.vectors)
+        totals = [emit.array(self.vectors * lanes, kernel.total.dtype) for _ in rows]
+        codes = emit.array(self.width, "uint32" if self.is_rounded else "float32")
+        scales = emit.array(self.width, "float32")
+
+        def one_step(turn: Expr, step: int) -> tirx.Stmt:
+            updates = [write(codes, v * lanes, weights(turn, step, v), lanes) for v in vectors]
+            for row, total in zip(rows, totals, strict=True):
+                term = (turn * many + step) * kernel.depth
+                data = self._spread((row * self.blocks + block) * self.product.size + term)
+                for v in vectors:
+                    left = self._as(kernel.left.dtype, read(codes, v * lanes, lanes))
+                    added = kernel.step(read(total, v * lanes, lanes), left, data)
+                    updates.append(write(total, v * lanes, added, lanes))
+            return emit.sequence(updates)
+
+        def load_scales(v: int) -> tirx.Stmt:
+            return write(scales, v * lanes, self._factor(strip, block, 0, v), lanes)
+
+        def scale(r: int, v: int) -> tirx.Stmt:
+            part = read(totals[r], v * lanes, lanes).astype(f"float32x{lanes}")
+            if self.is_rounded:
+                at = (rows[r] * self.blocks + block) * 2
+                step, whole = (_all(read(self.data_factors, at + i), lanes) for i in range(2))
+                part = part * step - whole * self._factor(strip, block, 1, v)
+            at = sums.offset + r * self.width + v * lanes
+            added = read(sums.buffer, at, lanes) + part * read(scales, v * lanes, lanes)
+            return write(sums.buffer, at, added, lanes)
+
+        def turns(count: Extent) -> tirx.Stmt:
+            return emit.loop(count, lambda t: emit.sequence(one_step(t, s) for s in range(many)))
+
+        zeros, count = _all(0, lanes, kernel.total.dtype), self.steps // many
+        return emit.sequence(
+            [
+                *map(emit.allocate, [*totals, codes, scales]),
+                *(write(total, v * lanes, zeros, lanes) for total in totals for v in vectors),
+                emit.hidden(count, turns, range(2, 65)) if len(rows) > 1 else turns(count),
+                *map(load_scales, vectors),
+                *(scale(r, v) for r in range(len(rows)) for v in vectors),
+            ]
+        )
+
+    def _finish(self, strip: Expr, row: Expr, sums: Place) -> tirx.Stmt:
+        first, is_whole = strip * self.width, self.columns % self.width == 0
+        count = self.width if is_whole else tirx.min(int64(self.width), self.columns - first)
+        last = self.columns % self.lanes
+        return epilogue(self.nest, {}, self.rows, row, first, count, last, self.lanes, sums)
