@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 
 import numpy as np
+import tvm_ffi
 from tvm import relax, tirx
 from tvm.relax import op
 
@@ -38,9 +39,27 @@ from .values import (
 _FAR = 10**9
 
 
+def _as_spelt_in(graph: Builder, old: Sequence[Extent], extent: Extent) -> Extent:
+    """Exporters write the size after a stride with a division that truncates, and ours rounds down.
+
+    They differ only where a window does not fit, but an axis of two spellings counts as regrouped.
+    """
+    if isinstance(extent, int):
+        return extent
+    floored = tvm_ffi.structural_map(
+        extent, (tirx.Div, lambda x: x.a // x.b if x.ty == "int64" else x)
+    )
+    if ex.is_spelt_alike(floored, extent):
+        return extent
+    twin = next((other for other in old if ex.provably_equal(floored, other)), None)
+    problem = f"the model divides a negative size in {extent}"
+    return twin if twin is not None and graph.assume(ex.equal(extent, twin), problem) else extent
+
+
 def reshape(graph: Builder, x: relax.Expr, shape: Sequence[Extent]) -> relax.Expr:
     """One extent may be -1."""
-    old, new = shape_of(x), list(shape)
+    old = shape_of(x)
+    new = [_as_spelt_in(graph, old, extent) for extent in shape]
     inferred = [axis for axis, extent in enumerate(new) if isinstance(extent, int) and extent < 0]
     if len(inferred) > 1 or any(new[axis] != -1 for axis in inferred):
         raise Decline(f"{new} is no shape")

@@ -7,9 +7,8 @@ from collections.abc import Callable, Collection
 from tvm import relax, topi
 
 from ....errors import Decline
-from ....ir.extents import reshape
 from ....ir.operators import CONVOLUTIONS, attribute, qualified
-from ....ir.tensor import op_name, tensor, tensors
+from ....ir.tensor import op_name, tensor
 from ....plugin.lowering import indexing
 from ..machine import Machine
 from .attention import lower_attention
@@ -18,15 +17,9 @@ from .lookup import lower_lookup
 from .norms import lower_norm
 from .pools import lower_adaptive_pool
 from .products import lower_convolution, lower_matmul
+from .reshapes import lower_reshape
 from .serial import lower_recurrent, lower_scan, lower_scatter
 from .wide import lower_join, lower_split
-
-
-def _lower_reshape(_: Machine, __: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
-    """It stays a view. Fused, it would divide by a free extent for each element."""
-    if all(t.is_static for t in tensors([call.args[0], call])):
-        raise Decline("its extents are fixed")
-    return call if op_name(call) == "relax.reshape" else reshape(call.args[0], tensor(call).shape)
 
 
 def _lower_scalars(_: Machine, bb: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
@@ -60,7 +53,7 @@ _LOWERINGS: dict[str, Lowering] = {
     "concat stack": lower_join,
     "nn.adaptive_avg_pool1d nn.adaptive_avg_pool2d nn.adaptive_avg_pool3d": lower_adaptive_pool,
     "split": lower_split,
-    "reshape expand_dims squeeze flatten": _lower_reshape,
+    "reshape expand_dims squeeze flatten": lower_reshape,
     # The run-time checks have covered these.
     "scatter_elements scatter_nd": lower_scatter,
     "broadcast_to": lambda _, bb, call: indexing.lower_checked_broadcast(bb, call),
