@@ -48,6 +48,13 @@ def converts(names: str, domain: str = "") -> Callable[[_C], _C]:
     return register
 
 
+def refuse_if(condition: object, **attribute: object) -> None:
+    """For an attribute of which a converter follows only some values."""
+    if condition:
+        ((name, value),) = attribute.items()
+        raise Decline(f"its attribute {name}={value!r} is not supported")
+
+
 def in_full_precision(converter: Callable[..., Expr]) -> Callable[..., Expr]:
     """For a formula whose steps would overflow or round in the type of its data.
 

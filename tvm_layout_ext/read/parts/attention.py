@@ -4,10 +4,10 @@ Tensors of heads are `[batch, head, position, feature]`, unless a function says 
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
 from tvm.relax import Expr, op
 
 from ...errors import Decline
@@ -32,6 +32,15 @@ def by_position(graph: Builder, x: Expr, heads: Extent) -> Expr:
     if isinstance(heads, int) and (heads <= 0 or (isinstance(hidden, int) and hidden % heads)):
         raise Decline(f"its {hidden} features do not divide into {heads} heads")
     return moving.reshape(graph, x, [batch, length, heads, ex.quotient([hidden], [heads])])
+
+
+def by_head(graph: Builder, x: Expr, heads: int) -> Expr:
+    """From `[batch, position, hidden]`, unless it has its heads already."""
+    return x if x.ty.ndim == 4 else swapped(graph, by_position(graph, x, heads))
+
+
+def appended(graph: Builder, past: Expr | None, new: Expr) -> Expr:
+    return new if past is None else emit(graph, op.concat([past, new], 2))
 
 
 def joined(graph: Builder, x: Expr) -> Expr:
@@ -71,6 +80,15 @@ def within(queries: Expr, keys: Expr, before: int, after: int) -> list[Expr]:
         *([op.greater_equal(keys, queries - constant(before, "int64"))] if before >= 0 else []),
         *([op.less_equal(keys, queries + constant(after, "int64"))] if after >= 0 else []),
     ]
+
+
+def padded(graph: Builder, mask: Expr, keys: Extent, value: float) -> Expr:
+    """For a mask that may end before the keys do."""
+    *outer, length = shape_of(mask := emit(graph, mask))
+    if ex.provably_equal(length, keys):
+        return mask
+    rest = moving.full(graph, [*outer, ex.greatest(keys - length, 0)], like(mask, value))
+    return moving.full(graph, [*outer, keys], op.concat([mask, rest], -1))
 
 
 def all_of(graph: Builder, conditions: Sequence[Expr]) -> Expr | None:
@@ -117,9 +135,10 @@ def attend(
     softcap: float = 0.0,
     biases: Sequence[Expr] = (),
     kept: Expr | None = None,
+    fill: float = -math.inf,
     sinks: Expr | None = None,
 ) -> Attended:
-    """A key that is not `kept` may hold anything. Each head's sink is a score that has no value."""
+    """A key that is not `kept` scores `fill`. Each head's sink is a score that has no value."""
     wide, (batch, heads, queries, features) = computing_type(q), shape_of(q)
     q, keys = cast(graph, q, wide), shape_of(k)[2]
     k = _for_each_query(graph, moving.full(graph, [*shape_of(k)[:3], features], k), q)
@@ -131,9 +150,8 @@ def attend(
     masked = capped
     for bias in biases:
         masked = emit(graph, masked + _fitted(graph, cast(graph, bias, wide), scores))
-    if kept is not None:  # the fill is finite, so that a padded query gives no NaN
-        lowest = like(q, np.finfo(wide).min)
-        masked = emit(graph, op.where(_fitted(graph, kept, scores), masked, lowest))
+    if kept is not None:
+        masked = emit(graph, op.where(_fitted(graph, kept, scores), masked, like(q, fill)))
     if sinks is None:
         weights = emit(graph, op.nn.softmax(masked))
     else:

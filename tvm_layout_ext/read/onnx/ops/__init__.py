@@ -2,8 +2,12 @@
 
 from . import (  # noqa: F401
     activations,
+    attention,
     blocks,
     elementwise,
+    embeddings,
+    fused_attention,
+    fused_products,
     grouped_attention,
     indexing,
     loops,
@@ -17,7 +21,6 @@ from . import (  # noqa: F401
     sequences,
     shapes,
     signal,
-    transformers,
     unique,
     vision,
 )

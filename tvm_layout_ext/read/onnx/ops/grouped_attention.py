@@ -11,18 +11,9 @@ from ....ir.extents import Extent
 from ....simplify.builder import Builder
 from ...parts import cache, moving
 from ...parts.attention import all_of, attend, by_position, joined, rotated, rows, swapped, within
-from ...parts.values import (
-    arange,
-    cast,
-    constant,
-    dtype_of,
-    emit,
-    extents,
-    like,
-    scalar,
-    shape_of,
-)
-from ..node import MICROSOFT, Node, converts
+from ...parts.values import arange, cast, constant, dtype_of, emit, extents, like, scalar, shape_of
+from ..node import MICROSOFT, Node, converts, refuse_if
+from .norms import normalized
 
 _WRONG_LENGTHS = (
     "GroupQueryAttention: seqlens_k does not fit the past, the new tokens and the total length. "
@@ -38,29 +29,75 @@ class _Sizes(NamedTuple):
     total: Extent
 
 
+class _Form(NamedTuple):
+    last: Expr  # the position of each row's last token
+    counts: Expr | None  # how many of each row's queries are no padding
+    position_ids: Expr | None
+    is_causal: bool
+    window: int  # the most keys that a query sees, if positive
+    evicts: bool  # whether the cache drops the keys that have left the window
+
+
 class _Step(NamedTuple):
-    """Where a step's tokens lie. The layers of a model share it."""
+    """Where a step's tokens lie, for each row of the batch. The layers of a model share it."""
 
-    positions: Expr  # of the queries, as `[batch, query]`
-    starts: Expr  # the slot of the first new key, as `[batch, 1]`
+    angles: Expr  # each query's row in the rotary tables
+    is_real: Expr | None  # for each query
+    starts: Expr  # the slot of the first new key
     slots: Extent
+    keys: Expr  # each slot's position
     kept: Expr | None
+    sees_any: Expr | None  # the window of a padded query may hold no key
+    staying: Expr | None  # the slots that are not evicted
 
 
-def _step(graph: Builder, sizes: _Sizes, last: Expr, is_causal: bool, window: int) -> _Step:
-    zero, slots = constant(0, "int64"), ex.greatest(sizes.held, sizes.total)
+def _evicted(graph: Builder, length: Expr, held: Extent, window: int) -> Expr:
+    """How many tokens a cache has dropped by this length. Once full, it keeps only the window."""
+    graph.assert_that(ex.int64(held) >= window, f"a cache is shorter than its window of {window}")
+    block = scalar(graph, ex.greatest(held - window + 1, 1))
+    excess = op.maximum(length - scalar(graph, held), like(length, 0))
+    return emit(graph, op.floor_divide(excess + block - like(length, 1), block) * block)
+
+
+def _step(graph: Builder, sizes: _Sizes, form: _Form) -> _Step:
+    def by_row(x: Expr) -> Expr:
+        return moving.reshape(graph, cast(graph, x, "int64"), [sizes.batch, 1])
+
+    zero, one, is_real, staying = constant(0, "int64"), constant(1, "int64"), None, None
     queries, new, held, total = (scalar(graph, extent) for extent in sizes[1:])
-    ends = moving.reshape(graph, cast(graph, last, "int64"), [sizes.batch, 1]) + like(zero, 1)
-    ends = emit(graph, ends)
-    # Only a first prompt may be padded, on its right.
-    first = emit(graph, op.where(op.equal(queries, total), zero, ends - queries))
-    starts = emit(graph, first + queries - new)
-    limits = [(zero, first), (starts, held), (like(zero, 1), ends), (ends, scalar(graph, slots))]
+    last, order, ids = by_row(form.last), arange(graph, sizes.queries), form.position_ids
+    ends, is_prompt = emit(graph, last + one), emit(graph, op.equal(queries, total))
+    if form.counts is None:  # then only a first prompt may be padded
+        first = emit(graph, op.where(is_prompt, zero, ends - queries))
+    else:
+        first = emit(graph, ends - by_row(form.counts))
+    angles = positions = emit(graph, op.maximum(first, zero) + order)
+    if form.counts is not None:
+        is_real = emit(graph, op.less(positions, ends))
+        angles = op.where(is_real, positions if ids is None else ids, zero)
+    elif ids is not None:  # a first prompt counts up from the first of all positions
+        angles = op.where(is_prompt, op.take(op.flatten(ids), zero, 0) + order, ids)
+
+    slots = ex.greatest(sizes.held, sizes.held + sizes.new if form.evicts else sizes.total)
+    starts, keys, used = first + queries - new, op.expand_dims(arange(graph, slots), 0), ends
+    if form.evicts:
+        before, after = (_evicted(graph, n, sizes.held, form.window) for n in (first, ends))
+        starts, keys, used = starts - before, keys + before, ends - before
+        staying = arange(graph, sizes.held) + (after - before)
+        staying = emit(graph, op.minimum(staying, scalar(graph, slots) - one))
+    starts, keys = emit(graph, starts), emit(graph, keys)
+    limits = [(zero, first), (zero, last), (starts, held), (used, scalar(graph, slots))]
     graph.assert_that(all_of(graph, [op.less_equal(*pair) for pair in limits]), _WRONG_LENGTHS)
-    positions, keys = emit(graph, first + arange(graph, sizes.queries)), arange(graph, slots)
-    seen = within(op.expand_dims(positions, [1, 3]), keys, window - 1, 0 if is_causal else -1)
-    kept = all_of(graph, [op.less(keys, op.expand_dims(ends, [1, 3])), *seen])
-    return _Step(positions, starts, slots, kept)
+    # That check comes last, so wrong lengths must do no harm before it.
+    starts = emit(graph, op.minimum(op.maximum(starts, zero), held))
+
+    own, final = (emit(graph, op.expand_dims(x, [1, 3])) for x in (positions, last))
+    other = emit(graph, op.expand_dims(keys, [1, 2]))
+    seen = [op.less_equal(other, op.minimum(own, final) if form.is_causal else final)]
+    kept, sees_any = all_of(graph, seen + within(own, other, form.window - 1, -1)), None
+    if form.window > 0:
+        sees_any = all_of(graph, within(own, final, form.window - 1, -1))
+    return _Step(emit(graph, angles), is_real, starts, slots, keys, kept, sees_any, staying)
 
 
 def _heads(graph: Builder, inputs: list[Expr | None], heads: int, shared: int) -> list[Expr]:
@@ -69,6 +106,51 @@ def _heads(graph: Builder, inputs: list[Expr | None], heads: int, shared: int) -
     if inputs[1] is None:
         return moving.split(graph, by_position(graph, inputs[0], sum(counts)), 2, counts)
     return [by_position(graph, x, count) for x, count in zip(inputs, counts, strict=True)]
+
+
+def _rotated(
+    graph: Builder, x: Expr, tables: list[Expr], step: _Step, is_interleaved: bool
+) -> Expr:
+    """The tables are cut to fit, since there may be no new keys."""
+    cos, sin = (
+        moving.cut(
+            graph,
+            emit(graph, op.expand_dims(rows(graph, table, step.angles), 2)),
+            1,
+            0,
+            shape_of(x)[1],
+        )
+        for table in tables
+    )
+    return rotated(graph, x, cos, sin, is_interleaved)
+
+
+def _cached(
+    graph: Builder, step: _Step, past: Expr | None, new: Expr, scale: Expr | None
+) -> tuple[Expr, Expr]:
+    """What the queries read, and the present. With a scale, the cache holds int8."""
+    if step.is_real is not None:
+        new = op.where(op.expand_dims(step.is_real, [2, 3]), new, like(new, 0))
+    new = swapped(graph, new)
+    if scale is not None:
+        _, heads, _, features = shape_of(new)
+        is_single = ex.equals(ex.product(shape_of(scale)), 1)
+        scale = moving.reshape(graph, scale, [] if is_single else [heads, 1, features])
+        new = cast(graph, op.clip(op.round(cast(graph, new, "float32") / scale), -128, 127), "int8")
+    whole = cache.written(graph, past, new, step.starts, step.slots)
+    present = whole if step.staying is None else cache.gathered(graph, whole, step.staying)
+    return whole if scale is None else emit(graph, cast(graph, whole, "float32") * scale), present
+
+
+def _bias_by_slot(graph: Builder, bias: Expr, step: _Step, sizes: _Sizes) -> Expr:
+    """The model's bias has a column for each position."""
+    columns, turn = shape_of(bias)[3], [0, 1, 3, 2]
+    graph.assert_that(
+        ex.int64(columns) >= sizes.total, "attention_bias is shorter than the total length"
+    )
+    turned = emit(graph, op.permute_dims(moving.expand(graph, bias, [sizes.batch, 1, 1, 1]), turn))
+    picked = emit(graph, op.minimum(step.keys, scalar(graph, columns - 1)))
+    return op.permute_dims(cache.gathered(graph, turned, picked), turn)
 
 
 @converts("GroupQueryAttention", MICROSOFT)
@@ -86,36 +168,59 @@ def group_query_attention(
     position_ids: Expr | None = None,
     bias: Expr | None = None,
     sinks: Expr | None = None,
+    key_scale: Expr | None = None,
+    value_scale: Expr | None = None,
+    query_norm: Expr | None = None,
+    key_norm: Expr | None = None,
+    counts: Expr | None = None,
     *,
     num_heads: int,
     kv_num_heads: int,
     scale: float = 0.0,
     softcap: float = 0.0,
+    smooth_softmax: int = 0,
     causal: int = 1,
     local_window_size: int = -1,
+    sliding_window_cache: int = 0,
     do_rotary: int = 0,
     rotary_interleaved: int = 0,
-    smooth_softmax: int = 0,
+    qk_norm_epsilon: float = 1e-6,
+    q_norm_epsilon: float = 0.0,
+    k_norm_epsilon: float = 0.0,
+    k_quant_type: str = "NONE",
+    v_quant_type: str = "NONE",
+    kv_cache_bit_width: int = 0,
+    qk_output: int = 0,
 ) -> tuple[Expr, ...]:
-    graph = node.graph
+    graph, window = node.graph, local_window_size
+    refuse_if(window == 0 or (window > 0 and not causal), local_window_size=window)
+    refuse_if(sliding_window_cache and (qk_output or window < 0), sliding_window_cache=1)
+    refuse_if(kv_cache_bit_width not in (0, 8), kv_cache_bit_width=kv_cache_bit_width)
+    if [k_quant_type == "NONE", v_quant_type == "NONE"] != [key_scale is None, value_scale is None]:
+        raise Decline("its cache must have scales if it is quantized, and only then")
+    if do_rotary and (cos is None or sin is None):
+        raise Decline("with do_rotary=1, it needs its tables of cosines and sines")
     q, k, v = _heads(graph, [query, key, value], num_heads, kv_num_heads)
     (total,), held = extents(graph, total_length), 0 if past_key is None else shape_of(past_key)[2]
+    if past_value is not None:  # so the pasts of all layers get one symbol for their length
+        shape = shape_of(past_value)
+        past_value = moving.full(graph, [*shape[:2], held, shape[3]], past_value)
     sizes = _Sizes(shape_of(q)[0], shape_of(q)[1], shape_of(k)[1], held, total)
-    form = last, bool(causal), local_window_size
+    form = _Form(last, counts, position_ids, bool(causal), window, bool(sliding_window_cache))
     step = graph.once(
-        (_step, tvm_ffi.structural_hash(ex.shape_expr(sizes)), *form),
-        lambda: _step(graph, sizes, *form),
+        (tvm_ffi.structural_hash(ex.shape_expr(sizes)), form), lambda: _step(graph, sizes, form)
+    )
+
+    q, k = (
+        x
+        if norm is None
+        else normalized(graph, x, norm, None, own or qk_norm_epsilon, is_centred=False)
+        for x, norm, own in ((q, query_norm, q_norm_epsilon), (k, key_norm, k_norm_epsilon))
     )
     if do_rotary:
-        if cos is None or sin is None:
-            raise Decline("with do_rotary=1, it needs its tables of cosines and sines")
-        at = step.positions if position_ids is None else position_ids
-        cos, sin = (emit(graph, op.expand_dims(rows(graph, t, at), 2)) for t in (cos, sin))
-        q, k = (rotated(graph, x, cos, sin, bool(rotary_interleaved)) for x in (q, k))
-    keys, values = (
-        cache.written(graph, past, swapped(graph, new), step.starts, step.slots)
-        for past, new in ((past_key, k), (past_value, v))
-    )
+        q, k = (_rotated(graph, x, [cos, sin], step, bool(rotary_interleaved)) for x in (q, k))
+    keys, present_key = _cached(graph, step, past_key, k, key_scale)
+    values, present_value = _cached(graph, step, past_value, v, value_scale)
     attended = attend(
         graph,
         swapped(graph, q),
@@ -123,8 +228,17 @@ def group_query_attention(
         values,
         scale or None,
         softcap=softcap,
-        biases=[] if bias is None else [op.take(bias, arange(graph, step.slots), 3, mode="clip")],
+        biases=[] if bias is None else [_bias_by_slot(graph, bias, step, sizes)],
         kept=step.kept,
         sinks=like(q, 0) if sinks is None and smooth_softmax == 1 else sinks,
     )
-    return cast(graph, joined(graph, attended.output), dtype_of(query)), keys, values
+    y, weights = (
+        x if step.sees_any is None else emit(graph, op.where(step.sees_any, x, like(x, 0)))
+        for x in (attended.output, attended.weights)
+    )
+    results = cast(graph, joined(graph, y), dtype_of(q)), present_key, present_value
+    if not qk_output:
+        return results
+    shown = op.where(step.kept, attended.masked, like(attended.masked, 0))
+    shown = cast(graph, shown if qk_output == 1 else weights, dtype_of(q))
+    return *results, moving.between(graph, shown, 3, 0, total)

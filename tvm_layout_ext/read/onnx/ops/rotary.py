@@ -2,12 +2,11 @@
 
 from tvm.relax import Expr, op
 
-from ....errors import Decline
 from ....ir import extents as ex
 from ...parts import moving
 from ...parts.attention import by_position, rotated, rows
 from ...parts.values import arange, cast, emit, shape_of
-from ..node import MICROSOFT, Node, converts
+from ..node import MICROSOFT, Node, converts, refuse_if
 
 
 @converts("RotaryEmbedding")
@@ -52,10 +51,8 @@ def rotary_embedding_from_a_start(
     scale: float = 1.0,
 ) -> Expr:
     """A lone position is that of the first token. Without `num_heads`, the tables tell it."""
-    if scale != 1:
-        raise Decline(f"its attribute scale={scale!r} is not supported")
-    if is_packed_batching:
-        raise Decline("its attribute is_packed_batching=1 is not supported")
+    refuse_if(scale != 1, scale=scale)
+    refuse_if(is_packed_batching, is_packed_batching=is_packed_batching)
     graph = node.graph
     if positions.ty.ndim < 2:
         first = moving.reshape(graph, cast(graph, positions, "int64"), [1, 1])
