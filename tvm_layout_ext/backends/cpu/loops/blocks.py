@@ -23,7 +23,6 @@ from ..machine import Machine
 from .product import epilogue
 from .tile import Place, prefetch_lines
 
-_FEW_ROWS = 2  # up to which unpacking a panel costs more than it saves
 _LEAST_ROWS, _MOST_ROWS = 64, 256  # of a task, if there are as many
 _BYTES_AHEAD = 4096
 # The vector of words for a step's number within the block, and for a vector of columns.
@@ -127,9 +126,10 @@ class BlockLoops:
 
             return emit.threads([parts, self.strips], self.nest.work, task, is_coarse=True)
 
+        least = max(self.height, 2)
         if isinstance(self.count, int):
-            return few() if self.count <= _FEW_ROWS else many()
-        return tirx.IfThenElse(self.count <= _FEW_ROWS, few(), many())
+            return few() if self.count < least else many()
+        return tirx.IfThenElse(self.count < least, few(), many())
 
     def _few_rows(self, strip: Expr) -> tirx.Stmt:
         sums = emit.array(self.width, "float32")
@@ -152,6 +152,7 @@ class BlockLoops:
     def _many_rows(self, strip: Expr, first_tile: Expr, tiles: Expr) -> tirx.Stmt:
         size, lanes, many = self.height * self.width, self.lanes, 2 - self.steps % 2
         sums = emit.array(size * (self.tiles if self.panels > 1 else 1), "float32")
+        held = emit.array(size, "float32")  # in registers
         dtype = "uint32" if self.is_rounded else "float32"
         unpacked = emit.array(self.panel * self.steps * self.width, dtype)
 
@@ -173,26 +174,30 @@ class BlockLoops:
         def one_tile(panel: Expr, blocks: Extent, tile: Expr) -> tirx.Stmt:
             own = Place(sums, tile * size * (self.panels > 1))
             first = (first_tile + tile) * self.height
+            # The last tile overlaps the one before it, so that none is partial.
+            top = tirx.min(first, int64(self.count - self.height))
 
-            def one_block(rows: list[Expr], block: Expr) -> tirx.Stmt:
+            def one_block(row: Expr, block: Expr) -> tirx.Stmt:
                 def weights(turn: Expr, step: int, vector: int) -> Expr:
                     return read(unpacked, place(block, turn * many + step, vector), lanes)
 
                 whole = panel * self.panel + block
                 fetching = emit.when([tile < 1], self._fetch(strip, whole, 2, self.panel))
-                adding = self._add_block(rows, strip, whole, weights, many, own)
+                rows = [row + r for r in range(self.height)]
+                adding = self._add_block(rows, strip, whole, weights, many, Place(held))
                 return emit.sequence([fetching, adding])
 
             def finish(r: Expr) -> tirx.Stmt:
-                return self._finish(strip, first + r, Place(sums, own.offset + r * self.width))
+                return self._finish(strip, top + r, Place(sums, own.offset + r * self.width))
 
-            # The last row stands in for those beyond it, so that no tile is partial.
-            rows = [tirx.min(first + r, self.count - 1) for r in range(self.height)]
-            finishing = emit.loop(tirx.min(int64(self.height), self.count - first), finish)
+            finishing = emit.loop(top + self.height - first, finish, start=first - top)
             return emit.sequence(
                 [
                     emit.when([panel < 1], self._clear(own, self.height)),
-                    emit.named(rows, lambda at: emit.loop(blocks, lambda b: one_block(at, b))),
+                    emit.allocate(held),
+                    self._copy(own, Place(held)),
+                    emit.named([top], lambda at: emit.loop(blocks, lambda b: one_block(*at, b))),
+                    self._copy(Place(held), own),
                     emit.when([panel >= self.panels - 1], finishing),
                 ]
             )
@@ -218,6 +223,15 @@ class BlockLoops:
             size = math.prod(map(fixed, shape_of(buffer)[2:]))
             fetches.append(prefetch_lines(Place(buffer, later * size), min(size, 1024), level))
         return emit.sequence(fetches)
+
+    def _copy(self, source: Place, to: Place) -> tirx.Stmt:
+        def vector(v: Expr) -> tirx.Stmt:
+            at, lanes = v * self.lanes, self.lanes
+            return write(
+                to.buffer, to.offset + at, read(source.buffer, source.offset + at, lanes), lanes
+            )
+
+        return emit.unrolled(self.height * self.vectors, vector)
 
     def _clear(self, sums: Place, rows: int) -> tirx.Stmt:
         zeros, lanes = _all(0, self.lanes), self.lanes

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from dataclasses import replace
 
 import numpy as np
 from tvm import relax, te, tirx
@@ -129,7 +130,9 @@ def _lower(machine: Machine, graph: Builder, call: relax.Call, weight: relax.Cal
     )
     if is_signed := kernel.left == INT8 and blocks.bits == 8:
         codes, zeros = codes ^ 128, zeros - 128
-    tile = kernel.tile(machine, math.prod(result.shape[:-1]), len(codes))
+    # Each sum takes two registers: its own, and that of the block. A smaller tile would stall.
+    halved = replace(machine, registers=max(machine.registers // 2 + 2, 16))
+    tile = kernel.tile(halved, math.prod(result.shape[:-1]), len(codes))
     zero = 0.0 if zeros.ndim else float(zeros)
     product = BlockProduct(
         "matmul", kernel.name, tile, blocks.bits, size, zero, blocks.levels, is_signed
