@@ -87,6 +87,25 @@ def test_a_looser_budget_narrows_more_layers():
     assert 0 < tight.accuracy.error <= 0.008 and tight.accuracy.error < loose.accuracy.error <= 0.05
 
 
+def test_single_rows_get_4_bit_weights_layer_by_layer():
+    """The second layer's result counts for a hundredth."""
+
+    def body(g):
+        x = g.given(g.random(1, 600), [symbol("n"), 600])
+        return layer(g, x, 512, "main") + layer(g, x, 512, "minor") * relax.const(0.01)
+
+    graph = Graph(body)
+    samples = like_inputs(graph, 24)
+    mod, plan = planned(graph.mod, samples[:16], 0.02)
+    assert [name == "int4" for name in formats(plan)] == [False, True]
+    assert len(calls(mod, "layout_ext.dequantize_blocks")) == 1
+
+    narrow = tle.optimize(graph.mod, target=VNNI, samples=samples[:16], budget=0.1)
+    runs = (Runner(each, tle.compile(each)) for each in (narrow, graph.mod))
+    assert 0.03 < error(*(list(map(run, samples[16:])) for run in runs)) < 0.1
+    assert len(calls(narrow, "call_tir")) == 2
+
+
 def test_the_report_names_layers_shares_reasons_and_the_frontier():
     shown = report(0.008)
     plan, text = shown.budget, str(shown)

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 
 import tvm
 
+BLOCK_SIZE = 32  # where we choose it. Each such block has a scale of 16 bits.
+
 
 class Scales(enum.Enum):
     """What shares one scale. A row is all the channels of one pixel or token."""
@@ -52,7 +54,7 @@ class Format:
         return _TOLERANCES.get(self, 1e-3) if self.scales is Scales.NONE else 5e-2
 
     def nbytes(self, elements: float) -> float:
-        return elements * self.bits / 8
+        return elements * (self.bits + 16 / BLOCK_SIZE * (self.scales is Scales.BLOCK)) / 8
 
     def __str__(self) -> str:
         scaled = self.scales is not Scales.NONE
@@ -75,6 +77,7 @@ class Scheme:
 
 
 _BYTE_WEIGHTS = INT8.scaled_by(Scales.CHANNEL)
+NIBBLES = Format("int8", 4, Scales.BLOCK)
 WIDE = Scheme("float32", FLOAT32, FLOAT32)
 HALF = Scheme("float16", FLOAT16, FLOAT16)
 SCHEMES = [
@@ -85,4 +88,5 @@ SCHEMES = [
     Scheme("int8 weights", FLOAT32, _BYTE_WEIGHTS),
     Scheme("int8", UINT8.scaled_by(Scales.TENSOR), _BYTE_WEIGHTS),
     Scheme("int8 by row", UINT8.scaled_by(Scales.ROW), _BYTE_WEIGHTS),
+    Scheme("int4", INT8.scaled_by(Scales.BLOCK), NIBBLES),
 ]

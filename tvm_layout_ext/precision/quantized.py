@@ -16,11 +16,13 @@ from ..errors import Decline
 from ..ir.bindings import all_bindings, functions
 from ..ir.constants import to_numpy
 from ..ir.extents import equals, fixed, size_hint
-from ..ir.operators import CONVOLUTIONS, PRODUCTS, Window, windows
+from ..ir.operators import CONVOLUTIONS, DEQUANTIZE_BLOCKS, PRODUCTS, Window, windows
 from ..ir.tensor import op_name, tensor, tensors
+from .blocks import Blocks
 from .formats import INT8, INT32, Format, Scales
 
 QUANTIZE, DEQUANTIZE = "relax.quantize", "relax.dequantize"
+_DEQUANTIZING = DEQUANTIZE, DEQUANTIZE_BLOCKS
 # What a variable is bound to, or else the expression itself.
 Source = Callable[[relax.Expr], relax.Expr]
 _MOST_GROWTH, _FEWEST_INPUTS = 2, 4
@@ -213,6 +215,8 @@ def _formats(func: relax.Function) -> Iterator[Format]:
         yield from (Format.of(t.dtype) for t in tensors([binding.var, *operands]) if t.dtype)
         if op_name(binding.value) == QUANTIZE:
             yield format_of(binding.var).scaled_by(_scales(*operands[1:]))
+        if op_name(binding.value) == DEQUANTIZE_BLOCKS and Blocks.of(binding.value).rounds_data:
+            yield INT8.scaled_by(Scales.BLOCK)
 
 
 def formats_in(mod: tvm.IRModule) -> set[Format]:
@@ -223,10 +227,10 @@ def formats_in(mod: tvm.IRModule) -> set[Format]:
 def quantized_region(func: relax.Function) -> set[relax.Var]:
     """The results that a dequantize feeds, and those from a product on that feed a quantize."""
     bindings = list(all_bindings(func))
-    if not any(op_name(b.value) in (QUANTIZE, DEQUANTIZE) for b in bindings):
+    if not any(op_name(b.value) in (QUANTIZE, *_DEQUANTIZING) for b in bindings):
         return set()
     bindings = [b for b in bindings if tensors([b.var])]
-    dequantized = {b.var for b in bindings if op_name(b.value) == DEQUANTIZE}
+    dequantized = {b.var for b in bindings if op_name(b.value) in _DEQUANTIZING}
     region, leading = set(dequantized), set[relax.Var]()
     for binding in reversed(bindings):
         name, operands = op_name(binding.value), relax.analysis.free_vars(binding.value)

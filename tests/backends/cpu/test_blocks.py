@@ -5,11 +5,13 @@ import re
 import numpy as np
 import pytest
 from emulation import arm, run_executable
-from support import Graph, assert_close, symbol
+from support import Graph, assert_close, calls, symbol
+from tvm import relax
 from tvm.relax import op
 from tvm.target import Target
 
 import tvm_layout_ext as tle
+from tvm_layout_ext import pipeline
 from tvm_layout_ext.backends.cpu.machine import architecture, runs_here
 from tvm_layout_ext.precision.blocks import Blocks, pack
 from tvm_layout_ext.runtime.runner import Runner
@@ -109,3 +111,15 @@ def test_rounding_keeps_zeros_and_passes_on_what_is_not_finite():
     assert not y[0].any() and np.isnan(y[1]).all() and not np.isfinite(y[2]).any()
     assert np.abs(y[3]).max() < 1e-38
     assert_close([y[4]], [(x[4] @ matrix).astype("float32")], 2e-2)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_a_float32_weight_is_stored_in_16_bits_only_if_they_hold_it(dtype):
+    matrix = RNG.uniform(-1, 1, (300, 500)).astype("bfloat16").astype("float32")
+    matrix[np.abs(matrix) < 0.01], matrix[-1, -1] = 0, np.array(0.123456).astype(dtype)
+    x = RNG.uniform(-1, 1, (3, 300)).astype("float32")
+    graph = Graph(lambda g: op.matmul(g.given(x, [symbol("n"), 300]), relax.const(matrix)))
+    job = pipeline.Job.of(None, None, target=x86("haswell"))
+    (call,) = calls(pipeline.run(graph.mod, job, "legalize"), "call_tir")
+    assert call.args[1][1].ty.dtype == dtype
+    assert_close(running(graph)[1](x), [x @ matrix], 2e-6)

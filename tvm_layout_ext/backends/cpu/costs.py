@@ -4,18 +4,29 @@ import math
 
 from tvm.target import Target
 
+from ...precision.blocks import Blocks
 from ...precision.costs import Costs, Workload
-from ...precision.formats import BFLOAT16, FLOAT16, FLOAT32, INT16, INT32, Format, Scales, Scheme
+from ...precision.formats import (
+    BFLOAT16,
+    BLOCK_SIZE,
+    FLOAT32,
+    INT16,
+    INT32,
+    Format,
+    Scales,
+    Scheme,
+)
 from .machine import Machine
 from .microkernels import Microkernel, Sizes, choose
 from .ops import winograd
+from .ops.blocks import block_kernel
 from .rewrites.quantized import integer_kernel
 
 _CALL = 1500  # for one more kernel
 _DATA_BYTES_PER_CYCLE = 12  # from beyond the core's cache, or to it
 # For each vector of elements:
 _STORING, _SCALING, _ROUNDING, _WIDENING, _ELEMENTWISE = 1.5, 1.0, 3.0, 0.6, 1.5
-_DEPTHWISE_STEP = 0.8
+_DEPTHWISE_STEP, _UNPACKING, _SCALING_A_BLOCK = 0.8, 0.6, 1.8
 
 
 class CpuCosts(Costs):
@@ -27,8 +38,8 @@ class CpuCosts(Costs):
         if not scheme.data.is_float:
             run = work.inputs * (work.groups > 1)  # outside groups, channels are added as needed
             return integer_kernel(self.machine, run, largest=127)
-        if scheme.weight == FLOAT16 and self.machine.features.isdisjoint({"f16c", "neon"}):
-            return None  # it would be widened bit by bit
+        if not self.machine.widens(scheme.weight.dtype):
+            return None
         return choose(self.machine, scheme.data, scheme.weight, FLOAT32, work.inputs)
 
     def _traffic(self, elements: float, stored: Format) -> float:
@@ -50,8 +61,18 @@ class CpuCosts(Costs):
     def _dense(self, work: Workload, scheme: Scheme) -> float | None:
         if not work.is_constant and scheme.weight != FLOAT32:
             return None
+        if scheme.weight.scales is Scales.BLOCK:
+            return self._in_blocks(work, scheme)
         times = self._in_vectors(work, scheme), self._in_matrices(work, scheme)
         return min((time for time in times if time is not None), default=None)
+
+    def _in_blocks(self, work: Workload, scheme: Scheme) -> float:
+        blocks = Blocks(scheme.weight.bits, BLOCK_SIZE, work.inputs, rounds_data=True)
+        kernel = block_kernel(self.machine, blocks)
+        steps = work.weights / kernel.lanes / kernel.depth
+        scaling = work.weights / kernel.lanes / BLOCK_SIZE * _SCALING_A_BLOCK
+        busy = work.rows * (steps * kernel.cycles + scaling) + steps * _UNPACKING
+        return max(busy, self._streaming(work, scheme.weight))
 
     def _in_matrices(self, work: Workload, scheme: Scheme) -> float | None:
         is_float, is_grouped = scheme.data.is_float, work.groups > 1
@@ -99,7 +120,10 @@ class CpuCosts(Costs):
     def conversion(self, elements: float, to: Format, is_fused: bool) -> float:
         rounding = elements / self.lanes * _ROUNDING
         apart = _CALL + self._traffic(elements, FLOAT32) + self._traffic(elements, to)
-        if to.scales is Scales.ROW:  # one pass finds each row's scale, and a second applies it
+        if to.scales in (
+            Scales.ROW,
+            Scales.BLOCK,
+        ):  # one pass finds each scale, and a second applies it
             return 2 * (rounding + apart)
         saved = self._traffic(elements, FLOAT32) - self._traffic(elements, to)
         return max(rounding - saved, 0) if is_fused else rounding + apart

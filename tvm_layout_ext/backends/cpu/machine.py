@@ -30,6 +30,10 @@ class Machine:
         """Narrower types are computed in 32 bits, or feed something that is."""
         return self.vector_bytes // max(4, tvm.DataType(str(dtype)).itemsize)
 
+    def widens(self, dtype: str) -> bool:
+        """Whether it turns a vector of this type into float32 at once, and not bit by bit."""
+        return dtype != "float16" or not self.features.isdisjoint({"f16c", "neon"})
+
     def outgrows_cache(self, size: int) -> bool:
         """Whether so many bytes leave a core's cache before their next use. They get half of it."""
         return size > self.level2 // 2

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..formats import FLOAT32, Format, Scales
-from .compensation import MOST_CHANNELS, round_together
+from ..formats import BLOCK_SIZE, FLOAT32, Format, Scales
+from .compensation import MOST_CHANNELS, Limits, round_together
 from .layers import Layer
 from .statistics import Statistics
 
@@ -18,7 +18,20 @@ _SMOOTHING = 0.3, 0.5, 0.65, 0.8
 _COVERED = 1.0, 0.8, 0.65, 0.5, 0.4
 # A channel that the samples left nearly unused gets this share of the usual one's range.
 _LEAST_RANGE = 0.2
+# How many levels beyond the highest one the extreme of a block may be put.
+_BEYOND = 1.0, 0.5, 1.5
 SMALLEST_STEP = 1e-30
+
+
+def _by_block(values: np.ndarray) -> np.ndarray:
+    """The last axis becomes two. Zeros fill the last block."""
+    *outer, length = values.shape
+    values = np.pad(values, [*[(0, 0)] * len(outer), (0, -length % BLOCK_SIZE)])
+    return values.reshape(*outer, values.shape[-1] // BLOCK_SIZE, BLOCK_SIZE)
+
+
+def _spread(of_blocks: np.ndarray, like: np.ndarray) -> np.ndarray:
+    return of_blocks.repeat(BLOCK_SIZE, -1)[..., : like.shape[-1]]
 
 
 @dataclass(frozen=True)
@@ -49,6 +62,9 @@ class DataRounding:
         """What the product gets in place of `scaled(values)`."""
         if self.format.is_float:
             return values.astype(self.format.dtype).astype("float32")
+        if self.format.scales is Scales.BLOCK:
+            step = _spread(_by_block(np.abs(values)).max(-1) / 127, values).clip(SMALLEST_STEP)
+            return np.rint(values / step) * step
         steps, own = self.scaled(values), np.float32(1)
         if self.format.scales is Scales.ROW:
             own = np.maximum(np.abs(steps).max(-1, keepdims=True) / self.levels, SMALLEST_STEP)
@@ -115,7 +131,7 @@ def _grids(rounding: DataRounding, seen: Statistics) -> Iterator[DataRounding]:
 
 def calibrate(to: Format, layers: Sequence[Layer], seen: Statistics) -> DataRounding:
     """The rounding of their common data that is expected to change the layers' results least."""
-    if to.is_float:
+    if to.is_float or to.scales is Scales.BLOCK:
         return DataRounding(to)
     weights, nothing = _Importance.of(layers), np.zeros_like(seen.low)
     is_by_channel = to.scales is Scales.ROW or layers[0].operand.keeps_channels
@@ -139,24 +155,40 @@ class WeightRounding(NamedTuple):
     """The layer's result is `rounded data @ (values * scale) + offset`."""
 
     values: np.ndarray  # shaped as `Layer.weight()`
-    scale: np.ndarray | None = None  # these two have a value for each output
-    offset: np.ndarray | None = None
+    scale: np.ndarray | None = None  # for each output, or as `[output, block]`
+    offset: np.ndarray | None = None  # for each output
 
     @property
     def as_floats(self) -> np.ndarray:
         wide = self.values.astype("float32")
+        if self.scale is not None and self.scale.ndim == 2:
+            return wide * _spread(self.scale, wide[0, :, 0].T).T[:, None]
         return wide if self.scale is None else wide * self.scale.reshape(wide.shape[2:])
 
 
-def _whole(steps: np.ndarray, limit: int, data: DataRounding, seen: Statistics) -> np.ndarray:
+def _whole(
+    weight: np.ndarray, scale: np.ndarray, limits: Limits, data: DataRounding, seen: Statistics
+) -> np.ndarray:
     """The samples say how channels vary together, but not how the taps of a window do."""
-    taps, inputs, groups, _ = steps.shape
+    taps, inputs, groups, _ = weight.shape
     step = np.float32(1) if data.step is None else data.step
     variance = (seen.variance / step**2).astype("float32")
     if taps * groups > 1 or inputs > MOST_CHANNELS or not 1e-20 < variance.mean() < 1e20:
-        return np.rint(steps)
+        return np.rint(weight / scale).clip(*limits)
     rows = (seen.rows - seen.mean) / step * np.sqrt(seen.shares, dtype="float32")[:, None]
-    return round_together(steps[0, :, 0], rows, variance, limit)[None, :, None]
+    scale = np.broadcast_to(scale, weight.shape)[0, :, 0]
+    return round_together(weight[0, :, 0], rows, variance, scale, limits)[None, :, None]
+
+
+def _block_scales(columns: np.ndarray, limit: int, importance: np.ndarray) -> np.ndarray:
+    """For `[output, input]`. The extreme of a block lies on the side that has one more level."""
+    blocks, importance = _by_block(columns), _by_block(importance)
+    extreme = np.take_along_axis(blocks, np.abs(blocks).argmax(-1, keepdims=True), -1)
+    extreme = np.where(np.abs(extreme) < SMALLEST_STEP, np.float32(SMALLEST_STEP), extreme)
+    scales = [(extreme / -(limit + more)).astype("bfloat16").astype("f4") for more in _BEYOND]
+    misses = (np.rint(blocks / scale).clip(-limit - 1, limit) * scale - blocks for scale in scales)
+    errors = [np.einsum("obi,obi,bi->ob", miss, miss, importance) for miss in misses]
+    return np.choose(np.argmin(errors, 0), [scale[..., 0] for scale in scales])
 
 
 def round_weight(to: Format, layer: Layer, data: DataRounding, seen: Statistics) -> WeightRounding:
@@ -165,10 +197,14 @@ def round_weight(to: Format, layer: Layer, data: DataRounding, seen: Statistics)
         return WeightRounding(weight if to == FLOAT32 else weight.astype(to.dtype))
     smoothed = weight if data.step is None else weight * layer.by_input(data.step)
     limit = 2 ** (to.bits - 1) - 1
-    scale = np.maximum(np.abs(smoothed).max((0, 1)) / limit, SMALLEST_STEP).astype("float32")
-    rounding = WeightRounding(
-        _whole(smoothed / scale, limit, data, seen).astype(to.dtype), scale.ravel()
-    )
+    if to.scales is Scales.BLOCK:
+        columns = np.ascontiguousarray(smoothed[0, :, 0].T)
+        scale = _block_scales(columns, limit, _raised_to_usual(seen.variance).astype("float32"))
+        values = _whole(smoothed, _spread(scale, columns).T[:, None], (~limit, limit), data, seen)
+    else:
+        scale = np.maximum(np.abs(smoothed).max((0, 1)) / limit, SMALLEST_STEP).astype("float32")
+        values, scale = _whole(smoothed, scale, (-limit, limit), data, seen), scale.ravel()
+    rounding = WeightRounding(values.astype(to.dtype), scale)
 
     def result(of: np.ndarray, row: np.ndarray) -> np.ndarray:
         return (of.sum(0) * layer.by_input(row)).sum(0, "float64").ravel()

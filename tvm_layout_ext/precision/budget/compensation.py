@@ -6,14 +6,18 @@ import numpy as np
 _DAMPING = 0.5
 _BLOCK = 64
 MOST_CHANNELS = 4096  # the time grows with their cube
+Limits = tuple[int, int]
 
 
 def round_together(
-    matrix: np.ndarray, rows: np.ndarray, variance: np.ndarray, limit: int
+    matrix: np.ndarray, rows: np.ndarray, variance: np.ndarray, scale: np.ndarray, limits: Limits
 ) -> np.ndarray:
-    """`rows.T @ rows` estimates the covariance of the data. The widest channel goes first."""
+    """`rows.T @ rows` estimates the covariance of the data. The widest channel goes first.
+
+    Each element has its own `scale`. The result counts those.
+    """
     order = np.argsort(-variance, kind="stable")
-    matrix, rows = matrix[order], rows[:, order]
+    matrix, scale, rows = matrix[order], scale[order], rows[:, order]
     covariance = rows.T @ rows + np.diag(_DAMPING * variance[order] + 0.01 * variance.mean())
     # Column `i` says how much of each earlier channel's error the channel `i` can make up for.
     shares = np.linalg.cholesky(covariance[::-1, ::-1])[::-1, ::-1]
@@ -23,6 +27,7 @@ def round_together(
         block = slice(start, start + _BLOCK)
         wanted = matrix[block] + shares[:start, block].T @ errors[:start]
         for i, row in enumerate(wanted, start):
-            rounded[i] = np.rint(row + shares[start:i, i] @ errors[start:i]).clip(-limit, limit)
-            errors[i] = matrix[i] - rounded[i]
+            steps = (row + shares[start:i, i] @ errors[start:i]) / scale[i]
+            rounded[i] = np.rint(steps).clip(*limits)
+            errors[i] = matrix[i] - rounded[i] * scale[i]
     return rounded[np.argsort(order)]

@@ -41,6 +41,8 @@ def schemes_for(layer: Layer, costs: Costs, work: Workload | None = None) -> dic
             is_by_row = math.prod(work.window) == 1 and work.is_dense and not layer.is_padded
             if not (is_by_row and layer.groups == 1 and tensor(layer.operand.var).has_shape):
                 return False
+        if scheme.weight.scales is Scales.BLOCK:
+            return layer.operator == "relax.matmul" and layer.has_weight
         return scheme != WIDE and (layer.has_weight or scheme.data == scheme.weight)
 
     times = {scheme: costs.product(work, scheme) for scheme in filter(fits, SCHEMES)}

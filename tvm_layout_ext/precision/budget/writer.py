@@ -1,4 +1,4 @@
-"""Writes a plan as plain Relax: casts for 16 bits, and quantize and dequantize pairs for 8."""
+"""Writes a plan in Relax: casts for 16 bits, Q/DQ pairs for 8, and packed weights for 4."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -11,11 +11,14 @@ from tvm.relax import op
 from ...compat import replace_attrs
 from ...ir.bindings import map_bindings, with_value
 from ...ir.constants import from_numpy
-from ..formats import FLOAT32, Format, Scales
+from ..blocks import Blocks, pack
+from ..formats import BLOCK_SIZE, FLOAT32, NIBBLES, Format, Scales
 from ..nodes import with_dtype
 from ..quantized import output_axis
 from .calibration import SMALLEST_STEP, DataRounding, WeightRounding
 from .layers import Layer, Operand
+
+_AT_RUN_TIME = Scales.ROW, Scales.BLOCK
 
 
 class Narrowing(NamedTuple):
@@ -25,6 +28,13 @@ class Narrowing(NamedTuple):
 
 def _number(value: float, dtype: str = "float32") -> relax.Expr:
     return from_numpy(np.array(value, dtype))
+
+
+def _in_blocks(weight: WeightRounding) -> relax.Expr:
+    assert weight.scale is not None
+    columns, zero = weight.values[0, :, 0].T, 2 ** (NIBBLES.bits - 1)
+    blocks = Blocks(NIBBLES.bits, BLOCK_SIZE, columns.shape[1], (), True, rounds_data=True)
+    return blocks.of_arrays(pack(columns + zero, blocks.bits), weight.scale, np.array(zero))
 
 
 class _Writer:
@@ -46,7 +56,7 @@ class _Writer:
     def _sole_rounding(self, operand: Operand) -> DataRounding | None:
         """That which all its readers take, if it can be applied before the tensor is moved."""
         first, *others = (self.plan[x].data if x in self.plan else None for x in operand.layers)
-        if first is None or first.format == FLOAT32 or first.format.scales is Scales.ROW:
+        if first is None or first.format == FLOAT32 or first.format.scales in _AT_RUN_TIME:
             return None
         has_others = operand.readers > len(operand.layers) and operand not in self.plan
         is_sole = not has_others and all(x is first for x in others)
@@ -117,13 +127,16 @@ class _Writer:
     def _product(self, binding: relax.Binding, layer: Layer) -> None:
         (rounding, weight), call = self.plan[layer], layer.call
         data, own = call.args[0], None
-        if rounding.format != FLOAT32:
+        is_in_blocks = rounding.format.scales is Scales.BLOCK  # the product itself rounds those
+        if rounding.format != FLOAT32 and not is_in_blocks:
             data, own = self._rounded(data, rounding)
         if rounding.step is not None:
             zero = _number(rounding.zero, rounding.format.dtype)
             data = op.dequantize(data, _number(1), zero, -1)
         if isinstance(weight, Format):
             right, offset = op.astype(call.args[1], weight.dtype), None
+        elif is_in_blocks:
+            right, offset = _in_blocks(weight), weight.offset
         else:
             right, offset = from_numpy(layer.as_written(weight.values)), weight.offset
             if weight.scale is not None:

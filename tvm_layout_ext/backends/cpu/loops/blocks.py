@@ -196,7 +196,7 @@ class BlockLoops:
                     emit.when([panel < 1], self._clear(own, self.height)),
                     emit.allocate(held),
                     self._copy(own, Place(held)),
-                    emit.named([top], lambda at: emit.loop(blocks, lambda b: one_block(*at, b))),
+                    emit.named([top], lambda at: emit.loop(blocks, lambda b: one_block(at[0], b))),
                     self._copy(Place(held), own),
                     emit.when([panel >= self.panels - 1], finishing),
                 ]

@@ -24,6 +24,7 @@ from .. import microkernels
 from ..descriptions import WORD, BlockProduct
 from ..loops.blocks import rounding_loops
 from ..machine import Machine
+from .storage import narrowest
 
 _TAKES_EPILOGUE = {"op_pattern": 4}  # kOutEWiseFusable, of TVM's OpPatternKind
 # A step takes the codes as its left operand, which is the unsigned one on x86.
@@ -74,14 +75,6 @@ def _words(codes: np.ndarray, blocks: Blocks, product: BlockProduct) -> np.ndarr
     codes = np.pad(codes, [(0, 0), (0, 0), (0, product.size - blocks.size)])
     fields = codes.reshape(columns, blocks.count, -1, product.steps_in_word, depth).swapaxes(3, 4)
     return pack(fields.reshape(columns, blocks.count, -1), blocks.bits).view("<u4")
-
-
-def _narrowest(machine: Machine, factors: np.ndarray) -> np.ndarray:
-    """Scales are a fifth of the bytes, and often come from weights that had 16 bits."""
-    has_halves = not machine.features.isdisjoint({"f16c", "neon"})
-    with np.errstate(over="ignore"):
-        candidates = (factors.astype(t) for t in ["bfloat16", *["float16"] * has_halves])
-        return next((x for x in candidates if (x.astype("float32") == factors).all()), factors)
 
 
 def _rounded(graph: Builder, product: BlockProduct, x: relax.Expr) -> list[relax.Expr]:
@@ -142,7 +135,7 @@ def _lower(machine: Machine, graph: Builder, call: relax.Call, weight: relax.Cal
     if kernel.depth > 1:
         data = graph.once((*data, kernel.name, size), lambda: _rounded(graph, product, *data))
     factors = np.stack([scales.astype("float32"), *[zeros] * bool(zeros.ndim)], -1)
-    constants = _words(codes, blocks, product), _narrowest(machine, factors)
+    constants = _words(codes, blocks, product), narrowest(machine, factors)
     sums = graph.module.call_te(
         lambda *operands: _sums(product, len(codes), *operands),
         *(from_numpy(_in_strips(x, tile.columns)) for x in constants),

@@ -11,12 +11,12 @@ from tvm.ir import Expr
 from ....compat import Constant
 from ....errors import Decline
 from ....ir.constants import from_numpy, to_numpy
-from ....ir.extents import Extent, equals, fixed, simplify
+from ....ir.extents import Extent, equals, fixed, simplify, size_hint
 from ....ir.operators import CONVOLUTIONS, windows
 from ....ir.tensor import op_name, tensor
 from ....plugin.lowering.convolution import convolve
 from ....plugin.lowering.named_axes import Index
-from ....precision.formats import BFLOAT16, INT8
+from ....precision.formats import BFLOAT16, FLOAT32, INT8, Format
 from ....precision.quantized import format_of, require_channels_last
 from .. import microkernels
 from ..descriptions import Product, adjacent_axes, even_run
@@ -25,7 +25,10 @@ from ..microkernels import MatrixKernel, Sizes
 from . import winograd
 from .activations import lower_integer_matmul
 from .dilated import is_mostly_padding, tap_by_tap
+from .storage import narrowest
 from .transposed import by_taps
+
+_FEW_ROWS = 32  # up to which reading the weight takes much of the time
 
 
 def _weight(call: relax.Call) -> np.ndarray:
@@ -65,12 +68,23 @@ def _left(bb: relax.BlockBuilder, call: relax.Call, product: Product) -> relax.E
     return data if tensor(data).dtype == dtype else bb.emit(relax.op.astype(data, dtype))
 
 
+def _in_fewest_bytes(machine: Machine, product: Product, weight: np.ndarray) -> Product:
+    """The data and the sums stay float32, so no value changes."""
+    if weight.nbytes <= machine.level2 // 4:
+        return product
+    stored = Format.of(narrowest(machine, weight).dtype)
+    kernel = microkernels.choose(machine, FLOAT32, stored, FLOAT32) or product.kernel
+    return replace(product, microkernel=kernel.name)
+
+
 def lower_matmul(machine: Machine, bb: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
     if not isinstance(call.args[1], Constant) or call.args[1].ty.ndim != 2:
         return lower_integer_matmul(machine, bb, call)
     weight, dtype = _weight(call), tensor(call).dtype
     (terms, columns), rows = weight.shape, math.prod(tensor(call).shape[:-1])
     product = _describe(machine, call, weight, Sizes(rows, columns, 1, terms, rows))
+    if product.kernel.right == FLOAT32 and size_hint(rows).least <= _FEW_ROWS:
+        product = _in_fewest_bytes(machine, product, weight)
 
     def matmul(data: te.Tensor, packed: te.Tensor) -> te.Tensor:
         k = te.reduce_axis((0, terms), "k")
