@@ -165,6 +165,17 @@ def test_awkward_products_are_exact(name, build):
             np.testing.assert_array_equal(got, want)
 
 
+def test_a_product_of_two_activations_is_exact(build):
+    def body(g):
+        x, y = numbers(g, (2, 3, 35, 189), "uint8"), numbers(g, (3, 189, 41), "int8")
+        return op.matmul(g.given(x), g.given(y, [3, 189, symbol("n")]), "int32")
+
+    graph = Graph(body)
+    assert microkernels(graph.mod, xeon("+amx-tile")) == ["tdpbusd"]
+    want = np.matmul(*graph.inputs, dtype="int32")
+    np.testing.assert_array_equal(build(graph.mod)(graph.inputs)[0], want)
+
+
 @pytest.mark.skipif("runs_here(host_with_amx())", reason="this CPU has AMX")
 def test_a_cpu_without_it_gets_an_error(tmp_path):
     graph = Graph(lambda g: matmul(g, "tdpbusd", 32, 256, 32))

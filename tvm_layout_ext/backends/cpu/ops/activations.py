@@ -13,6 +13,7 @@ from ....precision.quantized import format_of
 from .. import microkernels
 from ..descriptions import Product
 from ..machine import Machine
+from ..microkernels.record import Sizes, usual_count
 
 
 def _element(x: te.Tensor, *index: Expr) -> Expr:
@@ -33,6 +34,10 @@ def lower_integer_matmul(machine: Machine, bb: relax.BlockBuilder, call: relax.C
     batch = [axis for axis, extent in sides if not equals(extent, 1)]
     rows = math.prod(extent for axis, extent in enumerate(outer) if axis not in batch)
     tile = kernel.tile(machine, rows, columns)
+    if isinstance(terms := tensor(call.args[0]).shape[-1], int):
+        sizes = Sizes(rows, usual_count(columns), 1, terms + -terms % kernel.depth, outer[-1])
+        kernel = microkernels.fastest(machine, kernel, data, other, sizes)
+        _, tile = kernel.plan(machine, sizes)
     product = Product("matmul", kernel.name, tile, is_packed=False, batch=batch)
 
     def matmul(left: te.Tensor, right: te.Tensor, shape: list[Expr]) -> te.Tensor:
