@@ -124,6 +124,14 @@ def test_a_microkernel_on_awkward_shapes_and_extreme_values(name, tmp_path):
     np.testing.assert_array_equal(got, want)
 
 
+def test_an_odd_count_of_channels_is_filled_up_for_pairs():
+    graph, (target, instruction) = Graph(lambda g: g.conv((1, 3, 9, 7), 16, 3)), ROWS["dpbf16ps"]
+    executable = tle.compile(graph.mod, target, "bfloat16")
+    assert re.search(instruction, executable.mod.imports[0].inspect_source("asm"))
+    if runs_here(target):
+        assert_close(Runner(graph.mod, executable)(graph.inputs), graph.run(), 1e-2)
+
+
 @pytest.mark.parametrize("name", ["dpbf16ps", pytest.param("bfdot", marks=pytest.mark.arm)])
 def test_float32_data_is_rounded_for_a_dot_product(name):
     def body(g):

@@ -124,6 +124,23 @@ def _sizes(call: relax.Call, weight: np.ndarray) -> Sizes:
     return Sizes(rows, columns, runs, run, rows if is_pointwise else pixels[-1])
 
 
+def _with_even_channels(
+    machine: Machine, bb: relax.BlockBuilder, call: relax.Call, weight: np.ndarray
+) -> relax.Call | None:
+    """With a channel of zeros added, if that lets bfloat16 pairs be multiplied, as in a stem."""
+    sizes, inputs = _sizes(call, weight), weight.shape[-2]
+    is_odd = sizes.run % 2 and inputs > 1 and call.attrs.groups == 1
+    if not is_odd or format_of(call.args[1]) != BFLOAT16:
+        return None
+    even = sizes._replace(run=sizes.run // inputs * (inputs + 1))
+    if _describe(machine, call, weight, even).kernel.left != BFLOAT16:
+        return None
+    data = bb.emit(relax.op.astype(call.args[0], "float32"))
+    data = bb.emit(relax.op.nn.pad(data, [*[0] * (2 * weight.ndim - 1), 1]))
+    widths = [(0, int(axis == "I")) for axis in call.attrs.kernel_layout]
+    return relax.Call(call.op, [data, from_numpy(np.pad(_weight(call), widths))], call.attrs)
+
+
 def lower_convolution(
     transformable: Collection[relax.Expr],
     machine: Machine,
@@ -142,6 +159,8 @@ def lower_convolution(
     columns = extents["O"] // attrs.groups
     if columns == 1 and attrs.groups > 1:
         raise Decline("its columns share no data")
+    if (even := _with_even_channels(machine, bb, call, weight)) is not None:
+        return even
     product = _describe(machine, call, weight, _sizes(call, weight), attrs.groups)
     may_transform = call.args[0] in transformable and not isinstance(product.kernel, MatrixKernel)
     if may_transform and (size := winograd.best_size(machine, call, weight, product)):
