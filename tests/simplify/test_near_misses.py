@@ -84,6 +84,44 @@ def two_softmaxes(g):
     return op.matmul(weights, g.input(1, 2, 5, 3))
 
 
+def by_window(scores, masking, split=(2, 3), merged=None):
+    shape = list(scores.ty.shape)
+    return op.reshape(masking(op.reshape(scores, [*split, *shape[1:]])), merged or shape)
+
+
+def windows(g, masking, batch=(6, 2), tokens=5, features=4):
+    q, k = g.input(*batch, tokens, features), g.input(*batch, features, tokens)
+    scores = g.emit(op.matmul(q, k) + g.const(batch[-1], tokens, tokens))
+    return op.matmul(nn.softmax(masking(scores)), g.input(*batch, tokens, features + 1))
+
+
+def test_attention_in_windows():
+    matches = {
+        "a bias alone": lambda g: windows(g, lambda s: s, tokens=19, features=20),
+        "a mask for each window": lambda g: windows(
+            g, lambda s: by_window(s, lambda s: s + g.const(3, 1, 5, 5))
+        ),
+        "one fill for all heads": lambda g: windows(
+            g, lambda s: by_window(s, lambda s: filled(s, [[[PADDED]], [[~PADDED]]])), batch=(6,)
+        ),
+        "rank 5": lambda g: windows(g, lambda s: s + g.const(3, 1, 5, 5), batch=(2, 3, 4)),
+        "all equal": lambda g: windows(g, lambda s: s + g.input(2, 1, 1, 1, 2), (2, 2, 2), 2, 2),
+    }
+    misses = {
+        "other matrices": lambda g: op.matmul(
+            nn.softmax(
+                by_window(
+                    g.emit(op.matmul(g.input(6, 2, 4), g.input(6, 4, 5))),
+                    lambda s: s + g.const(3, 2, 5),
+                    merged=(6, 5, 2),
+                )
+            ),
+            g.input(6, 2, 3),
+        )
+    }
+    check("attention", matches, misses)
+
+
 def test_attention():
     matches = {
         "two fills": lambda g: attend(g, lambda s: filled(filled(s, CAUSAL), PADDED)),

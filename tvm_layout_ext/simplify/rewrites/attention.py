@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import tvm
@@ -11,7 +12,7 @@ from tvm import relax, tirx
 from tvm.relax import op
 
 from ...errors import Decline
-from ...ir.extents import Extent, is_spelt_alike, reshape, shape_expr
+from ...ir.extents import Extent, equals, is_spelt_alike, reshape, shape_expr
 from ...ir.requirements import requirements
 from ...ir.tensor import op_name, permutation, tensor
 from ...plugin.attention import masked_attention
@@ -31,6 +32,7 @@ class _Mask(NamedTuple):
     value: relax.Expr
     condition: relax.Expr | None = None
     fills_if: bool = False
+    shape: Sequence[Extent] | None = None  # that of the scores meanwhile, if they are reshaped
 
 
 def _factor(graph: Builder, x: relax.Expr) -> tuple[relax.Expr, float] | None:
@@ -53,6 +55,29 @@ def _unscaled(graph: Builder, x: relax.Expr) -> tuple[relax.Expr, float]:
     return x, scale
 
 
+def _regrouped(
+    graph: Builder, mask: relax.Expr, old: Sequence[Extent], new: Sequence[Extent]
+) -> relax.Expr:
+    """What broadcasts to the shape `old`, for a reshape to `new`. Their common end stays small."""
+    mask = graph.emit(mask)
+    require(tensor(mask).has_shape, "the shape of a mask is unknown")
+    common = sum(1 for _ in itertools.takewhile(bool, map(is_spelt_alike, old[::-1], new[::-1])))
+    shape, cut = [*[1] * len(old), *tensor(mask).shape][-len(old) :], len(old) - common
+    if all(equals(extent, 1) for extent in shape[:cut]):
+        return reshape(mask, shape[cut:])
+    spread = op.broadcast_to(mask, shape_expr([*old[:cut], *shape[cut:]]))
+    return reshape(graph.emit(spread), [*new[: len(new) - common], *shape[cut:]])
+
+
+def _masks_between_reshapes(graph: Builder, call: relax.Call) -> Iterator[tuple[relax.Expr, _Mask]]:
+    """Models split the batch for a mask that differs by window, or is the same for all heads."""
+    middle = call.args[0]
+    if tensor(middle).has_shape and op_name(graph.source(middle)) != "relax.reshape":
+        for inner, mask in _last_masks(graph, middle):
+            if op_name(split := graph.source(inner)) == "relax.reshape" and inner.ty == middle.ty:
+                yield split.args[0], mask._replace(shape=tensor(middle).shape)
+
+
 def _last_masks(graph: Builder, scores: relax.Expr) -> Iterator[tuple[relax.Expr, _Mask]]:
     """Each way to read the scores as earlier ones under a mask."""
     call = graph.source(scores)
@@ -64,6 +89,8 @@ def _last_masks(graph: Builder, scores: relax.Expr) -> Iterator[tuple[relax.Expr
         for fills_if, (inner, fill) in (False, cases), (True, cases[::-1]):
             if (graph.number(fill) or 0) < _LOWEST_FILLS:
                 yield inner, _Mask(fill, condition, fills_if)
+    elif op_name(call) == "relax.reshape":
+        yield from _masks_between_reshapes(graph, call)
 
 
 def _unmasked(graph: Builder, scores: relax.Expr) -> tuple[relax.Expr, list[_Mask]]:
@@ -82,10 +109,13 @@ def _unmasked(graph: Builder, scores: relax.Expr) -> tuple[relax.Expr, list[_Mas
     raise Decline("its scores are no scaled and masked product")
 
 
-def _combined(masks: list[_Mask]) -> list[relax.Expr]:
+def _combined(graph: Builder, masks: list[_Mask], scores: Sequence[Extent]) -> list[relax.Expr]:
     """The bias, and which scores are kept: `where(kept, scores, 0) + bias` has the same effect."""
     bias, kept = None, []
-    for value, condition, fills_if in masks:
+    for value, condition, fills_if, shape in masks:
+        if shape is not None:
+            value = _regrouped(graph, value, shape, scores)
+            condition = None if condition is None else _regrouped(graph, condition, shape, scores)
         if condition is None:
             bias = value if bias is None else bias + value
         else:
@@ -97,8 +127,15 @@ def _combined(masks: list[_Mask]) -> list[relax.Expr]:
     )
 
 
-def _for_each_key(graph: Builder, mask: relax.Expr, rank: int, keys: Extent) -> relax.Expr:
+def _one_batch(shape: Sequence[Extent]) -> list[Extent]:
+    return [math.prod(shape[:-3]), *shape[-3:]]
+
+
+def _for_each_key(graph: Builder, mask: relax.Expr, scores: Sequence[Extent]) -> relax.Expr:
     """As `[batch, head, query, key]`, of which all but the last may be 1."""
+    rank, keys = min(len(scores), 4), scores[-1]
+    if len(scores) > 4:
+        mask = _regrouped(graph, mask, scores, _one_batch(scores))
     mask = graph.emit(mask)
     require(tensor(mask).has_shape, "the shape of a mask is unknown")
     *outer, queries, last = [*[1] * rank, *tensor(mask).shape][-rank:]
@@ -116,9 +153,11 @@ def _permuted(graph: Builder, x: relax.Expr, order: list[int]) -> relax.Expr:
 def _by_position(graph: Builder, x: relax.Expr, is_transposed: bool = False) -> relax.Expr:
     """As `[batch, position, head, feature]`."""
     last = [x.ty.ndim - 1, x.ty.ndim - 2] if is_transposed else [x.ty.ndim - 2, x.ty.ndim - 1]
-    if x.ty.ndim == 4:
-        return _permuted(graph, x, [0, last[0], 1, last[1]])
-    return op.expand_dims(_permuted(graph, x, [0, *last]), 2)
+    if x.ty.ndim == 3:
+        return op.expand_dims(_permuted(graph, x, [0, *last]), 2)
+    *batch, head = range(x.ty.ndim - 2)
+    x = graph.emit(_permuted(graph, x, [*batch, last[0], head, last[1]]))
+    return x if x.ty.ndim == 4 else reshape(x, _one_batch(tensor(x).shape))
 
 
 _WEIGHTS = Op("nn.softmax", "scores", named="weights")
@@ -140,7 +179,7 @@ def attention(
     A `where` stays a selection, so a key that it masks may hold anything.
     """
     rank, is_safe = call.ty.ndim, not call.args[0].same_as(weights)
-    require(rank in (3, 4), "its rank is not 3 or 4")
+    require(rank >= 3, "it has no batch")
     require(graph.source(weights).attrs.axis in (-1, rank - 1), "its softmax is over another axis")
     require(
         graph.uses[weights] <= 1 + is_safe and graph.uses[scores] <= 1,
@@ -165,7 +204,7 @@ def attention(
         not requirements(call) and not requirements(graph.source(product)),
         "its extents may disagree",
     )
-    fixed = [*operands[0].shape[1:-2], operands[0].shape[-1], operands[2].shape[-1]]
+    fixed = [*operands[0].shape[1:-2][-1:], operands[0].shape[-1], operands[2].shape[-1]]
     require(all(isinstance(extent, int) for extent in fixed), "its heads are not fixed")
     scale *= q_scale * k_scale
     is_lost = ranges.overflows(abs(scale), "float32") or ranges.vanishes(scale, "float32")
@@ -175,7 +214,8 @@ def attention(
     if is_for_plain_tvm:
         require(all(mask.condition is None for mask in masks), "TVM has no mask that selects")
         require(isinstance(keys, int | tvm.ir.Var), "TVM cannot lower it for a derived length")
-    masking = [_for_each_key(graph, mask, rank, keys) for mask in _combined(masks)]
+    shape = operands[4].shape
+    masking = [_for_each_key(graph, mask, shape) for mask in _combined(graph, masks, shape)]
     heads = (
         _by_position(graph, q),
         _by_position(graph, k, is_transposed=True),
@@ -186,7 +226,11 @@ def attention(
     y = graph.emit(fused(*heads, *masking, scale=tirx.FloatImm("float32", scale)))
     if is_safe:  # weights of zero give zero, unless a value is not finite
         y = op.where(op.isnan(y), op.mean(heads[2] - heads[2], 1, keepdims=True), y)
-    return op.permute_dims(y, [0, 2, 1, 3]) if rank == 4 else op.squeeze(y, 2)
+    if rank == 3:
+        return op.squeeze(y, 2)
+    if rank > 4:
+        y = reshape(y := graph.emit(y), [*operands[0].shape[:-3], *tensor(y).shape[1:]])
+    return op.permute_dims(y, [*range(rank - 3), rank - 2, rank - 3, rank - 1])
 
 
 @replaces(Op("reshape", Op("permute_dims", Op("reshape", "x", named="merged"), named="turned")))

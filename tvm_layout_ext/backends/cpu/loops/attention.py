@@ -11,13 +11,14 @@ from tvm.ir import Expr, Var
 
 from ....ir.extents import Extent, equals, fixed, int64
 from ....kernel import emit
-from ....kernel.addresses import read, write
+from ....kernel.addresses import offset_of, read, write
 from ....kernel.formulas import let
 from ....kernel.stages import shape_of
 from ....kernel.vector_math import exp_of_negative
 from ..machine import Machine
 from ..microkernels import Microkernel, Tile
 from .tile import Place, Rows, TileProduct, prefetch_lines
+from .transposition import overlapping, side_within, transpose
 
 _LOWEST = tirx.const(-3.4028234e38, "float32")
 
@@ -63,19 +64,27 @@ class AttentionLoops:
     def _across(self, body: emit.Body) -> tirx.Stmt:
         return emit.vectors(self.tile.columns, self.kernel.lanes, body)
 
+    def _squares(self, queries: Extent, features: Extent, body: emit.Body) -> tirx.Stmt:
+        """`body` takes the first query and feature of each square, and its side."""
+        side = side_within(self.kernel.lanes, size := fixed(features))
+        return emit.loops(
+            [(queries + side - 1) // side, -(-size // side)],
+            lambda at: body(at[0] * side, overlapping(size, side, at[1]), side),
+        )
+
     def _task(self, indices: list[Expr]) -> tirx.Stmt:
         (b, head, strip), width = indices, self.tile.columns
         first = strip * width
         count = tirx.min(self.queries - first, width)
 
-        def pack(c: Expr) -> tirx.Stmt:
-            # The last query stands in for those beyond it.
-            query = first + tirx.min(c, count - 1)
-            return emit.loop(
-                self.features,
-                lambda d: write(
-                    self.packed, d * width + c, self.q[b, query, head, d] * _f32(self.scale)
-                ),
+        def pack(c: Expr, d: Expr, side: int) -> tirx.Stmt:
+            def row(i: Expr) -> Expr:
+                # The last query stands in for those beyond it.
+                query = self.q[b, first + tirx.min(c + i, count - 1), head, d]
+                return read(self.q, offset_of(query), side) * _f32(self.scale)
+
+            return transpose(
+                side, row, lambda i, x: write(self.packed, (d + i) * width + c, x, side)
             )
 
         def begin(c: Expr) -> tirx.Stmt:
@@ -84,20 +93,19 @@ class AttentionLoops:
         def clear(d: Expr) -> tirx.Stmt:
             return self._across(lambda c: write(self.sums, d * width + c, _f32(0)))
 
-        def normalize(d: Expr) -> tirx.Stmt:
-            return self._across(
-                lambda c: write(
-                    self.sums, d * width + c, read(self.sums, d * width + c) / read(self.total, c)
-                )
-            )
+        def invert(c: Expr) -> tirx.Stmt:
+            inverse = tirx.Select(int64(self.keys) > 0, _f32(1) / read(self.total, c), _f32(0))
+            return write(self.factor, c, inverse)
 
-        def finish(c: Expr) -> tirx.Stmt:
-            return emit.loop(
-                self.values,
-                lambda d: emit.store(
-                    self.output, [b, first + c, head, d], read(self.sums, d * width + c)
-                ),
-            )
+        def finish(c: Expr, d: Expr, side: int) -> tirx.Stmt:
+            def row(i: Expr) -> Expr:
+                return read(self.sums, (d + i) * width + c, side) * read(self.factor, c, side)
+
+            def keep(i: Expr, x: Expr) -> tirx.Stmt:
+                at = offset_of(self.output[b, first + c + i, head, d])
+                return emit.when([c + i < count], write(self.output, at, x, side))
+
+            return transpose(side, row, keep)
 
         def one_block(index: Expr) -> tirx.Stmt:
             start = index * self.block
@@ -109,12 +117,12 @@ class AttentionLoops:
         return emit.sequence(
             [
                 *map(emit.allocate, self.scratch),
-                emit.loop(width, pack),
+                self._squares(width, self.features, pack),
                 self._across(begin),
                 emit.loop(self.value_tiles * self.tile.rows, clear),
                 emit.loop((self.keys + self.block - 1) // self.block, one_block),
-                emit.when([int64(self.keys) > 0], emit.loop(self.values, normalize)),
-                emit.loop(count, finish),
+                self._across(invert),
+                self._squares(count, self.values, finish),
             ]
         )
 
@@ -166,7 +174,7 @@ class AttentionLoops:
             [
                 emit.loop((keys + height - 1) // height, score),
                 self._softmax(b, head, first, start, keys),
-                emit.loop(self.values, rescale),
+                emit.when([start > 0], emit.loop(self.values, rescale)),
                 emit.loop(self.value_tiles, blend),
             ]
         )

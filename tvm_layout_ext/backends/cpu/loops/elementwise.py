@@ -16,6 +16,7 @@ from ....kernel.addresses import merge_axes
 from ....kernel.nests import Extents, Nest
 from ....kernel.stages import conjuncts, find_all, variables
 from ..machine import Machine
+from .transposition import transposing_loops
 
 _LONGEST_PERIOD = 8
 _LONGEST_ROW = 4096  # a longer one is shared among threads
@@ -80,9 +81,12 @@ def _vectors(store: tirx.Stmt, column: Var, start: Extent, length: Extent, lanes
 def elementwise_loops(nest: Nest, machine: Machine) -> tirx.Stmt:
     if not nest.axes:
         return emit.vector(1, lambda _: nest.store({}))
+    lanes = machine.lanes(nest.buffer.dtype)
+    if (squares := transposing_loops(nest, lanes)) is not None:
+        return squares
     store, axes = _longest_rows(nest)
     *outer, column = axes
-    extent, lanes = axes[column], machine.lanes(nest.buffer.dtype)
+    extent = axes[column]
     period = _period(store, column, extent)
     cuts: Sequence[Extent] = (
         _cuts(store, column, extent) if isinstance(extent, int) else [0, extent]

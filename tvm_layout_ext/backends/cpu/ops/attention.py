@@ -2,12 +2,15 @@
 
 import math
 
+import numpy as np
 from tvm import relax, te, tirx
 from tvm.ir import Expr, Var
 
+from ....compat import Constant
 from ....errors import Decline
+from ....ir.constants import from_numpy, to_numpy
 from ....ir.extents import Extent, equals, fixed, int64, plain
-from ....ir.tensor import tensors
+from ....ir.tensor import tensor, tensors
 from ....kernel import emit
 from ....precision.formats import FLOAT32
 from .. import microkernels
@@ -43,6 +46,17 @@ def _transposed_bias(
     )
 
 
+def _by_key(
+    bb: relax.BlockBuilder, width: int, causal: str | None, sizes: list[Extent], *bias: relax.Expr
+) -> relax.Expr:
+    """A constant with a number for each score, such as that of a window, is transposed now."""
+    given = bias[0] if bias and not causal and all(isinstance(n, int) for n in sizes) else None
+    if not isinstance(given, Constant) or list(tensor(given).shape[-2:]) != sizes:
+        return bb.emit_te(_transposed_bias, width, causal, list(map(int64, sizes)), *bias)
+    turned = np.array(to_numpy(given), "float32", ndmin=4).swapaxes(2, 3)
+    return from_numpy(np.pad(turned, [(0, 0)] * 3 + [(0, -sizes[0] % width)], "edge"))
+
+
 def lower_attention(machine: Machine, bb: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
     operands, attrs = tensors(call.args), call.attrs
     (_, queries, heads, features), (_, keys, shared, values) = operands[0].shape, operands[2].shape
@@ -60,9 +74,8 @@ def lower_attention(machine: Machine, bb: relax.BlockBuilder, call: relax.Call) 
     args, causal = list(call.args[:3]), attrs.causal_mask and str(attrs.causal_mask)
     if causal or len(call.args) > 3:
         width = math.lcm(wide.columns, narrow.columns)
-        sizes = [int64(queries), int64(keys)]
-        args.append(bb.emit_te(_transposed_bias, width, causal, sizes, *call.args[3:4]))
-        args += [bb.emit_te(_transposed_bias, width, None, sizes, kept) for kept in call.args[4:]]
+        args.append(_by_key(bb, width, causal, [queries, keys], *call.args[3:4]))
+        args += [_by_key(bb, width, None, [queries, keys], kept) for kept in call.args[4:]]
 
     def body(inputs: list[Var], outputs: list[Var]) -> tirx.Stmt:
         def loops(tile: microkernels.Tile) -> tirx.Stmt:
