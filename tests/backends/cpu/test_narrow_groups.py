@@ -3,12 +3,15 @@
 import numpy as np
 import pytest
 from blocks import AVX2, AVX512, NEON
+from compiling import run_for
+from emulation import arm
 from support import Graph, assert_close, symbol
-from tvm import tirx
+from tvm import relax, tirx
 from tvm.relax import op
 
 import tvm_layout_ext as tle
 from tvm_layout_ext import pipeline
+from tvm_layout_ext.backends.cpu.machine import host_target
 from tvm_layout_ext.kernel.stages import find_all
 from tvm_layout_ext.runtime.runner import Runner
 
@@ -31,6 +34,31 @@ def test_values():
 
     graph = Graph(body)
     assert_close(Runner(graph.mod, tle.compile(graph.mod))(graph.inputs), graph.run())
+
+
+@pytest.mark.parametrize(
+    "target",
+    [host_target(), AVX2, pytest.param(arm("dotprod"), marks=pytest.mark.arm)],
+    ids=["host", "AVX2", "Arm"],
+)
+def test_bytes_sum_exactly(target):
+    def body(g):
+        def conv(groups, inputs, outputs, zero, **attrs):
+            x = g.given(g.rng.integers(0, 256, (1, groups * inputs, 3, 9), "uint8"))
+            weight = g.rng.integers(-128, 128, (groups * outputs, inputs, 2, 3), "int32")
+            centred = op.astype(x, "int32") - relax.const(zero, "int32")
+            return g.emit(op.nn.conv2d(centred, relax.const(weight), groups=groups, **attrs))
+
+        return [
+            conv(5, 4, 4, 0, padding=1),
+            conv(3, 8, 8, 77, padding=1, strides=2),
+            conv(7, 8, 2, 3),
+            conv(2, 12, 16, 0),
+        ]
+
+    graph = Graph(body)
+    for got, want in zip(run_for(graph.mod, graph.inputs, target), graph.run(), strict=True):
+        np.testing.assert_array_equal(got, want, strict=True)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,8 @@ import numpy as np
 import onnx
 import onnx_models
 import pytest
-from emulation import arm, run_on_arm
+from compiling import run_for
+from emulation import arm
 from onnx.reference import ReferenceEvaluator
 from onnxruntime.quantization import quantize_dynamic
 from rule_cases import CASES
@@ -18,7 +19,7 @@ from tvm.target import Target
 
 import tvm_layout_ext as tle
 from tvm_layout_ext import pipeline
-from tvm_layout_ext.backends.cpu.machine import host_target, runs_here
+from tvm_layout_ext.backends.cpu.machine import host_target
 from tvm_layout_ext.compat import Constant
 from tvm_layout_ext.ir.bindings import all_bindings
 from tvm_layout_ext.ir.operators import PRODUCTS
@@ -121,14 +122,6 @@ def test_explain_counts_requantizations_and_gives_reasons():
 def integers(rng, dtype, *shape):
     limits = np.iinfo(dtype)
     return rng.integers(limits.min, limits.max + 1, shape, dtype)
-
-
-def run_for(mod, inputs, target):
-    if runs_here(target):
-        return Runner(mod, tle.compile(mod, target))(inputs)
-    if "aarch64" not in str(target):
-        pytest.skip("this CPU lacks its instructions")
-    return run_on_arm(mod, inputs, target)
 
 
 # The shape of each weight, and its attributes. The first is Winograd's on some CPUs.

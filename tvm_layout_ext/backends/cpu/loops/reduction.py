@@ -28,8 +28,9 @@ def _along_reduced_axis(nest: Nest, sums: Accumulation, lanes: int) -> tirx.Stmt
     """With `lanes` of one, the plain loops that fit any reduction."""
     *rolled, last = sums.axes or [Var("none", "int64")]
     extent = sums.axes.get(last, 1)
-    # Two vectors at a time, for two chains of additions.
-    width = lanes * 2 if lanes > 1 and isinstance(extent, int) and extent >= 4 * lanes else lanes
+    # Several vectors at a time, each a chain of its own, as long as what is left over stays short.
+    vectors = extent // lanes if lanes > 1 and isinstance(extent, int) else 0
+    width = lanes * (4 if vectors >= 8 and extent % (4 * lanes) == 0 else 2 if vectors >= 4 else 1)
 
     def element(indices: list[Expr], totals: Var) -> tirx.Stmt:
         at = dict(zip(nest.axes, indices, strict=True))

@@ -18,6 +18,7 @@ from .norms import lower_norm
 from .pools import lower_adaptive_pool
 from .products import lower_convolution, lower_matmul
 from .reshapes import lower_reshape
+from .rounding import lower_dequantize, lower_quantize
 from .serial import lower_recurrent, lower_scan, lower_scatter
 from .wide import lower_join, lower_split
 
@@ -47,6 +48,8 @@ _LOWERINGS: dict[str, Lowering] = {
     "nn.attention nn.attention_bias layout_ext.masked_attention": lower_attention,
     "nn.layer_norm nn.instance_norm nn.group_norm": lower_norm,
     "multiply": _lower_scalars,
+    "quantize": lower_quantize,
+    "dequantize": lower_dequantize,
     "cumsum cumprod": lower_scan,
     "layout_ext.recurrent": lower_recurrent,
     "layout_ext.lookup": lower_lookup,

@@ -19,7 +19,7 @@ _ROUNDED = QUANTIZE, lookup.NAME
 
 
 def _times(graph: Builder, x: Expr, factor: np.ndarray) -> Expr:
-    """With the factor folded into constants, of which `x` must be a linear function of integers.
+    """With the factor folded into constants, where `x` is a linear function of integers.
 
     The factor is positive: one number, or one for each element of the last axis.
     """
@@ -47,6 +47,8 @@ def _times(graph: Builder, x: Expr, factor: np.ndarray) -> Expr:
     if name == "relax.multiply" and op_name(sums := graph.source(call.args[0])) == "relax.astype":
         require(tensor(sums.args[0]).dtype == "int32", "it scales no sums")
         return call.args[0] * (call.args[1] * number)
+    if name == "relax.multiply" and op_name(graph.source(call.args[1])) == DEQUANTIZE:
+        return call.args[0] * _times(graph, call.args[1], factor)
     raise Decline("it is not linear")
 
 
