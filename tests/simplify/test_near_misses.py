@@ -168,6 +168,39 @@ def norm(g, x=None, above=-1, below=-1, spread=-1, weights=(6,), also=False):
     return [y, centred] if also else y
 
 
+def by_groups(g, x=(2, 6, 4, 5), rows=(2, 3, -1), back=None, is_neutral=True):
+    x = g.input(*x) if isinstance(x, tuple) else x
+    ones = np.ones(rows[1], "float32")
+    weights = [const(ones), const(ones * 0)] if is_neutral else [g.const(rows[1])] * 2
+    y = nn.instance_norm(op.reshape(x, rows), *weights, 1, [2])
+    return g.emit(op.reshape(y, back or x.ty.shape))
+
+
+def test_group_norm():
+    matches = {
+        "a weight for each group": lambda g: by_groups(g, is_neutral=False),
+        "free": lambda g: by_groups(g, g.given(g.random(2, 6, 3), [2, 6, symbol("w")])),
+    }
+    misses = {
+        "parts of channels": lambda g: by_groups(g, rows=(2, 4, -1)),
+        "across images": lambda g: by_groups(g, rows=(1, 3, -1)),
+        "another shape": lambda g: by_groups(g, back=(2, 4, 6, 5)),
+    }
+    check("group_norm", matches, misses)
+
+
+def test_group_norm_weight():
+    def equal(g):
+        return by_groups(g, (2, 2, 2, 2), (2, 2, -1))
+
+    matches = {"both": lambda g: equal(g) * g.const(2, 1, 1) + g.const(1, 2, 1, 1)}
+    misses = {
+        "along the rows": lambda g: equal(g) * g.const(2, 1),
+        "weighted already": lambda g: by_groups(g, is_neutral=False) * g.const(6, 1, 1),
+    }
+    check("group_norm_weight", matches, misses)
+
+
 def test_layer_norm():
     matches = {
         "centred twice": norm,

@@ -1,12 +1,14 @@
-"""Batch norm for inference becomes a scale and a shift, or a convolution's weight and bias."""
+"""Batch norm for inference becomes weights, and a group norm is put together from its parts."""
 
 import numpy as np
 from tvm import relax
 
+from ...ir.extents import provably_equal, reshape
 from ...ir.operators import CONVOLUTIONS
-from ...ir.tensor import tensor
+from ...ir.requirements import requirements
+from ...ir.tensor import op_name, tensor
 from ..builder import Builder
-from ..patterns import Op, replaces, require
+from ..patterns import Op, replaces, require, with_args
 
 _CONVOLUTION = Op(" ".join(CONVOLUTIONS), named="conv")
 
@@ -58,4 +60,55 @@ def batch_norm(graph: Builder, call: relax.Call, x: relax.Expr) -> relax.Expr:
     return relax.Tuple([x * _along(scale, call.attrs.axis, x.ty.ndim) + shift, *call.args[3:]])
 
 
-REWRITES = [batch_norm_into_convolution, batch_norm]
+@replaces(Op("reshape", Op("nn.instance_norm", Op("reshape", "x", named="grouped"), named="norm")))
+def group_norm(
+    graph: Builder, call: relax.Call, x: relax.Expr, grouped: relax.Expr, norm: relax.Expr
+) -> relax.Expr:
+    """If each instance holds whole channels of one image. No layout would pass the reshapes."""
+    data, rows, attrs = tensor(x), tensor(grouped), graph.source(norm).attrs
+    require(data.has_shape and data.rank > 2 and call.ty == x.ty, "it does not restore the shape")
+    require(
+        rows.has_shape and attrs.channel_axis == 1 and list(attrs.axes) == [*range(2, rows.rank)],
+        "it is not over all but the first two axes",
+    )
+    (batch, channels), groups = data.shape[:2], rows.shape[1]
+    is_fixed = isinstance(channels, int) and isinstance(groups, int) and channels and groups
+    require(
+        is_fixed and channels % groups == 0 and provably_equal(batch, rows.shape[0]),
+        "its instances are no groups of channels",
+    )
+    require(not requirements(graph.source(grouped)), "its reshape checks its extents")
+    weights = list(graph.source(norm).args)[1:]
+    require(all(tensor(w).shape == (groups,) for w in weights), "its weights broadcast")
+    gamma, beta = (relax.op.repeat(w, channels // groups, 0) for w in weights)
+    return relax.op.nn.group_norm(x, gamma, beta, groups, 1, [*range(2, data.rank)], attrs.epsilon)
+
+
+@replaces(Op("multiply add", Op("nn.group_norm", "x", "gamma", "beta", named="norm"), "weight"))
+def group_norm_weight(
+    graph: Builder,
+    call: relax.Call,
+    x: relax.Expr,
+    gamma: relax.Expr,
+    beta: relax.Expr,
+    norm: relax.Expr,
+    weight: relax.Expr,
+) -> relax.Expr:
+    """If it lies along the channels, and takes the place of the norm's own ones or zeros."""
+    inner, is_scale = graph.source(norm), op_name(call) == "relax.multiply"
+    require(graph.uses[norm] <= 1 and call.ty == norm.ty, "the norm is read, or broadcast")
+    channels, rank = tensor(gamma).elements, tensor(norm).rank
+    along = [channels if axis == inner.attrs.channel_axis else 1 for axis in range(rank)]
+    require(
+        graph.constants.is_constant(weight)
+        and [*[1] * rank, *tensor(weight).shape][-rank:] == along,
+        "it is no constant for each channel",
+    )
+    for own, neutral in [(beta, 0), (gamma, 1)][: 1 + is_scale]:
+        values = graph.constants.array(own)
+        require(values is not None and (values == neutral).all(), "the norm has its own weight")
+    vector = reshape(weight, [channels])
+    return with_args(inner, [x, vector, beta] if is_scale else [x, gamma, vector])
+
+
+REWRITES = [batch_norm_into_convolution, batch_norm, group_norm, group_norm_weight]
