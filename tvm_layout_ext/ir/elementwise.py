@@ -64,6 +64,7 @@ ELEMENTWISE: dict[str, tuple[Evaluator, Evaluator | None]] = {
     "abs": (np.abs, lambda x: tirx.max(x, -x)),
     "add": (np.add, operator.add),
     "astype": (lambda x: x, lambda x: x),
+    "bitwise_xor": (np.bitwise_xor, None),
     "ceil": (np.ceil, ceiled),
     "clip": (_clip, lambda x, low, high: tirx.max(tirx.min(x, high), low)),
     "divide": (_dividing(_true_or_truncated), _safely(tirx.div)),

@@ -9,8 +9,8 @@ import tvm
 from tvm import tirx
 from tvm.ir import Expr, Var
 
-from ....compat import Analyzer, intrinsic_name
-from ....ir.extents import Extent, int64, plain, substitute
+from ....compat import Analyzer, Load, intrinsic_name
+from ....ir.extents import Extent, fixed, int64, plain, substitute
 from ....kernel import emit
 from ....kernel.addresses import merge_axes
 from ....kernel.nests import Extents, Nest
@@ -18,17 +18,20 @@ from ....kernel.stages import conjuncts, find_all, variables
 from ..machine import Machine
 from .transposition import transposing_loops
 
-_LONGEST_PERIOD = 8
+_LONGEST_PERIOD, _MOST_PLANES = 8, 4
 _LONGEST_ROW = 4096  # a longer one is shared among threads
 _SHORTEST_TASK = 512
 
 
+def _conditions(node: tirx.Stmt | Expr) -> list[Expr]:
+    branches = [c for c in find_all(tvm.ir.Call, node) if intrinsic_name(c) == "if_then_else"]
+    return [term for branch in branches for term in conjuncts(branch.args[0])]
+
+
 def _cuts(store: tirx.Stmt, column: Var, extent: int) -> list[int]:
     """Where a concat or a padding changes its source. Between cuts no lane needs a branch."""
-    branches = [c for c in find_all(tvm.ir.Call, store) if intrinsic_name(c) == "if_then_else"]
-    conditions = [term for branch in branches for term in conjuncts(branch.args[0])]
     analyzer, cuts = Analyzer(), {0, extent}
-    for condition in conditions:
+    for condition in _conditions(store):
         if variables(condition) == {column}:
 
             def holds(index: int, condition: Expr = condition) -> Extent:
@@ -78,12 +81,43 @@ def _vectors(store: tirx.Stmt, column: Var, start: Extent, length: Extent, lanes
     return emit.named([length - lanes], lambda spare: tirx.IfThenElse(spare[0] >= 0, whole, short))
 
 
+def _interleaves_planes(nest: Nest) -> bool:
+    """Whether it makes a short last axis of an operand's rows, as an image's colours come last."""
+    *outer, column = nest.axes
+    count = nest.axes[column]
+    if not outer or not isinstance(count, int) or not 1 < count <= _MOST_PLANES:
+        return False
+    if not isinstance(nest.axes[outer[-1]], int) and _conditions(nest.value):
+        return False  # no cuts would take the guards out of the loop
+    used = (variables(load.indices[-1:]) for load in find_all(Load, nest.value))
+    return any(outer[-1] in each and column not in each for each in used)
+
+
+def _plane_loops(nest: Nest) -> tirx.Stmt:
+    """LLVM vectorizes along the rows, and turns the unrolled stores into shuffles."""
+    *outer, along, column = nest.axes
+    store, extent = nest.store({axis: axis for axis in nest.axes}), nest.axes[along]
+    cuts: Sequence[Extent] = _cuts(store, along, extent) if isinstance(extent, int) else [0, extent]
+
+    def row(indices: list[Expr]) -> tirx.Stmt:
+        def pixel(i: Expr) -> tirx.Stmt:
+            own = substitute(store, dict(zip([*outer, along], [*indices, i], strict=True)))
+            planes = range(fixed(nest.axes[column]))
+            return emit.sequence(_vectors(own, column, plane, 1, 1) for plane in planes)
+
+        return emit.sequence(emit.loop(b - a, pixel, start=a) for a, b in itertools.pairwise(cuts))
+
+    return emit.threads([nest.axes[axis] for axis in outer], nest.work, row)
+
+
 def elementwise_loops(nest: Nest, machine: Machine) -> tirx.Stmt:
     if not nest.axes:
         return emit.vector(1, lambda _: nest.store({}))
     lanes = machine.lanes(nest.buffer.dtype)
     if (squares := transposing_loops(nest, lanes)) is not None:
         return squares
+    if _interleaves_planes(nest):
+        return _plane_loops(nest)
     store, axes = _longest_rows(nest)
     *outer, column = axes
     extent = axes[column]
