@@ -41,6 +41,12 @@ class Nest:
     axes: Extents
     value: Expr
     accumulation: Accumulation | None = None
+    origin: Extents = field(default_factory=dict)  # where it starts, if it fills only a piece
+
+    @property
+    def result(self) -> Load:
+        """The element that it writes."""
+        return emit.load(self.buffer, self._indices({axis: axis for axis in self.axes}))
 
     @property
     def work(self) -> int:
@@ -51,9 +57,10 @@ class Nest:
         known = dict(at)
         if self.accumulation is not None and total is not None:
             known[self.accumulation.total] = total
-        return emit.store(
-            self.buffer, [at[axis] for axis in self.axes], substitute(self.value, known)
-        )
+        return emit.store(self.buffer, self._indices(at), substitute(self.value, known))
+
+    def _indices(self, at: Mapping[Var, Extent]) -> list[Extent]:
+        return [at[a] + self.origin[a] if a in self.origin else at[a] for a in self.axes]
 
 
 def _analyzer(extents: Extents) -> Analyzer:

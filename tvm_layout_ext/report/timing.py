@@ -31,7 +31,7 @@ def latencies(call: Callable[[], object]) -> list[float]:
 class Kernel:
     name: str
     shapes: str
-    multiply_adds: int  # of one call, as the operator defines them
+    multiply_adds: float  # of one call, as the operator defines them
     times: list[float] = field(default_factory=list)
 
     @property
@@ -39,11 +39,11 @@ class Kernel:
         return statistics.median(self.times)
 
 
-def _describe(func: tvm.tirx.PrimFunc, args: Sequence[Any]) -> tuple[str, int]:
+def _describe(func: tvm.tirx.PrimFunc, args: Sequence[Any]) -> tuple[str, float]:
     shapes = [tuple(arg.shape) for arg in args if isinstance(arg, tvm.runtime.Tensor)]
     inputs = [shape for shape in shapes[:-1] if math.prod(shape) > 1][:1]
     text = " -> ".join("x".join(map(str, shape)) for shape in [*inputs, *shapes[-1:]])
-    return text, math.prod(shapes[-1]) * int((func.attrs or {}).get(TERMS, 0)) if shapes else 0
+    return text, math.prod(shapes[-1]) * float((func.attrs or {}).get(TERMS, 0)) if shapes else 0
 
 
 def profile(lowered: tvm.IRModule, runner: Runner, inputs: Inputs) -> str:

@@ -1,6 +1,7 @@
 """The schedule rules: which nests each takes, and which loops those get."""
 
 import math
+from collections.abc import Sequence
 
 import tvm_ffi
 from tvm import s_tir, tirx
@@ -98,7 +99,12 @@ class NestRule(dlight.ScheduleRule):
         return None if scheduled is None else s_tir.Schedule(scheduled)
 
     def schedule(self, func: tirx.PrimFunc, machine: Machine) -> tirx.PrimFunc | None:
-        items = read_nests(func := hide_floats(func)) or []
+        return self.with_loops(func := hide_floats(func), read_nests(func) or [], machine)
+
+    def with_loops(
+        self, func: tirx.PrimFunc, items: Sequence[Nest | tirx.Stmt], machine: Machine
+    ) -> tirx.PrimFunc | None:
+        """The kernel with these for its body."""
         nests = [item for item in items if isinstance(item, Nest)]
         products = [_product(nest, machine) for nest in nests]
         kinds = list(map(kind_of, nests, products))

@@ -91,8 +91,8 @@ def epilogue(
     )
 
 
-def _is_alike(a: Var, b: Var) -> bool:
-    return len(a.shape) == len(b.shape) and all(map(provably_equal, a.shape, b.shape))
+def _spans(buffer: Var, axes: Extents) -> bool:
+    return len(buffer.shape) == len(axes) and all(map(provably_equal, buffer.shape, axes.values()))
 
 
 class _Task(NamedTuple):
@@ -142,9 +142,10 @@ class ProductLoops:
         sizes = self.count, self.strips, self.runs, self.run
         self.blocking = block(machine, self.wide or self.kernel, self.tile, *sizes, bool(self.wide))
         # The result and a residual: a strip of theirs is too short for the CPU to foresee.
-        whole = [nest.buffer, *map(loaded_buffer, find_all(Load, nest.value))]
+        read = dict.fromkeys(map(loaded_buffer, find_all(Load, nest.value)))
+        residuals = [emit.load(x, list(nest.axes)) for x in read if _spans(x, nest.axes)]
         fetches = not self.batch and is_far(machine, nest.buffer)
-        self.far = [b for b in dict.fromkeys(whole) if fetches and _is_alike(b, nest.buffer)]
+        self.far = [nest.result, *residuals] * fetches
         # Data that only a few strips read is waited for, unless it is fetched ahead too.
         data = loaded_buffer(self.left)
         self.fetches_rows = (
@@ -271,8 +272,10 @@ class ProductLoops:
 
     def _fetch_results(self, task: _Task, tile: Expr) -> tirx.Stmt:
         def row(r: Expr) -> tirx.Stmt:
-            start = (self._first_row(task, tile) + r) * self.nest.axes[self.column]
-            places = (Place(buffer, start + self._first_column(task)) for buffer in self.far)
+            strips = (substitute(x, {self.column: self._first_column(task)}) for x in self.far)
+            index = self._first_row(task, tile) + r
+            firsts = (addresses.at_position(x, self.rows, index) for x in strips)
+            places = (Place(loaded_buffer(x), addresses.offset_of(x)) for x in firsts)
             return emit.sequence(prefetch_lines(place, self.tile.columns) for place in places)
 
         return emit.loop(self.tile.rows * bool(self.far), row)

@@ -208,7 +208,7 @@ class WindowLoops:
 
         fetches = []
         if self.far:  # then the result is taken to be far too
-            result = emit.load(self.nest.buffer, list(self.nest.axes))
+            result = self.nest.result
             fetches.append(self._fetch_next(result, at | {self.channel: channel}, first, count))
         return emit.sequence(
             [

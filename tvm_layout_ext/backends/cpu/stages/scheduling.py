@@ -8,6 +8,7 @@ from tvm.target import Target
 from ....ir.bindings import functions, updated, with_variables
 from ..machine import Machine
 from ..schedules import NestRule
+from .calls import without_idle_kernels
 
 
 def _sharing_equal_kernels(mod: tvm.IRModule) -> tvm.IRModule:
@@ -21,7 +22,7 @@ def _sharing_equal_kernels(mod: tvm.IRModule) -> tvm.IRModule:
     if not twins:
         return mod
     mod = updated(mod, {n: with_variables(mod, f, twins) for n, f in functions(mod)})
-    return relax.transform.DeadCodeElimination()(mod)
+    return without_idle_kernels(mod)
 
 
 def schedule(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
