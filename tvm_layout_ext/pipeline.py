@@ -16,8 +16,10 @@ from .errors import suggestion
 from .ir.bindings import all_bindings, functions
 from .ir.calls import run_only_by
 from .ir.extents import declared_bounds
+from .ir.invariants import hoist_invariants
 from .ir.memory import pin_memory
 from .job import Job, Plan, TargetLike, read_target
+from .kernel.appending import append_in_place
 from .layout.plan_layout import plan_layout
 from .layout.requests import Requests
 from .plugin.own_kernels import lower_own_operators
@@ -70,7 +72,7 @@ def _plan_within_budget(mod: tvm.IRModule, job: Job, budget: float) -> tvm.IRMod
     if job.on_plan is not None:
         job.on_plan(plan)
     with recording():
-        return job.backend.finish_budget(mod)
+        return hoist_invariants(job.backend.finish_budget(mod))
 
 
 def _choose_types(mod: tvm.IRModule, job: Job) -> tvm.IRModule:
@@ -191,7 +193,7 @@ def optimize(
     fastest whose error on `samples` is within `budget`. What `keep` names stays in float32.
     """
     job = optimizing_job(layout, dtype, target, samples, budget, keep, entry)
-    mod = run(mod, job, until="precision")
+    mod = append_in_place(run(mod, job, until="precision"))
     return pin_memory(lower_own_operators(mod, only_portable=target is not None))
 
 

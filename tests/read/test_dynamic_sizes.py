@@ -1,6 +1,7 @@
 """Sizes that exporters did not think of give ONNX Runtime's values, or else a ValueError."""
 
 import numpy as np
+import onnx
 import pytest
 from onnx_models import graph, run_in_onnxruntime
 from support import assert_close, calls
@@ -208,12 +209,16 @@ def test_a_rank_that_is_read_later_splits_the_rest():
 
 
 def test_growth_has_limits():
-    body = "o0 = Neg (v0)"
-    for d in 1, 2:
-        body = f"""o{d} = Loop <body = b{d} (int64 i{d}, bool c{d}, float[1] v{d - 1})
-            => (bool k{d}, float[1] o{d - 1}) {{ k{d} = Identity (c{d}) {body} }}> (n, t, v{d})"""
+    nested = graph("float[1] x", "y", "y = own.f17 (x)")
+    nested.opset_import.append(onnx.helper.make_opsetid("own", 1))
+    for d in range(18):
+        body = f"t = own.f{d - 1} (a) b = own.f{d - 1} (t)" if d else "b = Neg (a)"
+        header = '<domain: "own", opset_import: ["": 19, "own": 1]>'
+        nested.functions.append(
+            onnx.parser.parse_function(f"{header} f{d} (a) => (b) {{ {body} }}")
+        )
     with pytest.raises(ValueError, match="adds over 65,536 nodes"):
-        tle.load(graph("float[1] v2", "o2", body, n=np.int64(300), t=True))
+        tle.load(nested)
     doubling = " ".join(
         f"d{i} = Neg (c{i})  c{i + 1} = Concat <axis=0> (c{i}, d{i})" for i in range(34)
     )

@@ -325,23 +325,10 @@ def test_a_loop_ends_at_its_count_or_by_its_condition(limit, steps, load):
     assert_close(compiled(mod)(inputs), run_in_onnxruntime(onnx_model, inputs))
 
 
-@pytest.mark.parametrize(
-    ("inputs", "nodes", "message"),
-    [
-        ("float[t,2,3] x", "s = Shape (x) count = Gather (s, zero)", "give `shapes`"),
-        ("float[5,2,3] x, int64 count", "", "depends on data"),
-        ("float[5,2,3] x", "count = Identity (zero)", "takes no step"),
-    ],
-)
-def test_a_loop_needs_a_known_count(inputs, nodes, message, load):
-    with pytest.raises(ValueError, match=rf"\(Loop\): .*{message}"):
-        load(loop(inputs, nodes))
-
-
 def test_an_endless_loop_is_refused(load):
     nodes = """y = Loop ("", on, x) <body = step (int64 i, bool c, float[2] h)
         => (bool again, float[2] new) { again = Identity (c) new = Neg (h) }>"""
-    with pytest.raises(ValueError, match="over 1024 steps"):
+    with pytest.raises(ValueError, match="never ends"):
         load(graph("float[2] x", "y", nodes, on=True))
 
 
@@ -474,7 +461,6 @@ REFUSALS = {
         ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare""",
     "disagree on the divisor": "AveragePool",
     "the inverse of a one-sided transform": "DFT",
-    "depends on data": "Loop",
     "with antialiasing its scale must be constant": "Resize",
     "the maximum of other values": "RoiAlign",
     "it scans batches": "Scan",

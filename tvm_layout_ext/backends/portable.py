@@ -9,6 +9,7 @@ from tvm.target import Target
 from ..ir.calls import without_offloading
 from ..ir.memory import pin_memory
 from ..ir.names import with_identifiers
+from ..kernel.appending import append_in_place
 from ..layout.requests import read_requests
 from ..plugin.ops import require_kernels
 from ..precision.autocast import auto_cast
@@ -37,7 +38,7 @@ def _lower(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
 
 def _lift(mod: tvm.IRModule, _: Target) -> tvm.IRModule:
     """An offloaded function that `RunCodegen` has not taken is compiled like any other."""
-    return relax.transform.LambdaLift()(without_offloading(mod))
+    return relax.transform.LambdaLift()(append_in_place(without_offloading(mod)))
 
 
 PIN_MEMORY = Lowering("pin_memory", "pinning memory", lambda mod, _: pin_memory(mod))

@@ -6,6 +6,7 @@ import tvm
 from tvm import relax
 
 from .bindings import functions, is_offloaded, map_scopes, updated, with_value
+from .loops import is_part_of_a_loop
 
 
 def callees(mod: tvm.IRModule, roots: Iterable[tvm.ir.GlobalVar]) -> set[tvm.ir.GlobalVar]:
@@ -18,10 +19,16 @@ def callees(mod: tvm.IRModule, roots: Iterable[tvm.ir.GlobalVar]) -> set[tvm.ir.
     return found
 
 
+def entries(mod: tvm.IRModule) -> list[tvm.ir.GlobalVar]:
+    """The functions that a user may call."""
+    public = ((name, func) for name, func in functions(mod) if "global_symbol" in func.attrs)
+    return [name for name, func in public if not is_part_of_a_loop(func)]
+
+
 def run_only_by(mod: tvm.IRModule, entry: str) -> set[tvm.ir.GlobalVar]:
     """The functions that this entry runs, and no other."""
     own = mod.get_global_var(entry)
-    others = [n for n, f in functions(mod) if "global_symbol" in f.attrs and not n.same_as(own)]
+    others = [name for name in entries(mod) if not name.same_as(own)]
     return {own, *callees(mod, [own])} - {*others, *callees(mod, others)}
 
 
@@ -34,13 +41,14 @@ def sparing_offloaded(rewrite: tvm.transform.Pass, mod: tvm.IRModule) -> tvm.IRM
 
 
 def inline_calls(mod: tvm.IRModule) -> tvm.IRModule:
-    """So that a layout or a type carries across a call. A recursive function stays one."""
+    """So that a layout or a type carries across a call. Loops and recursive functions stay."""
     own = dict(functions(mod))
     called = {name for func in own.values() for name in relax.analysis.all_global_vars(func)}
     plain = {
         name
         for name in called.intersection(own)
-        if "Primitive" not in own[name].attrs and name not in callees(mod, [name])
+        if "Primitive" not in own[name].attrs and not is_part_of_a_loop(own[name])
+        if name not in callees(mod, [name])
     }
     if not plain:
         return mod

@@ -11,6 +11,8 @@ from ..ir.bindings import all_bindings, functions, map_scopes, updated
 from ..ir.calls import run_only_by
 from ..ir.constants import Constants, from_numpy
 from ..ir.graph import Ref, Step, Value, weights_of
+from ..ir.invariants import CONVERSIONS, hoisted
+from ..ir.loops import Loop, is_part_of_a_loop, map_loops
 from ..ir.operators import check_op_name
 from ..ir.rewriter import Rewriter
 from ..ir.tensor import op_name
@@ -19,6 +21,7 @@ from . import ranges
 from .formats import NARROW_TYPES
 from .growth import unbounded
 from .library_plan import LibraryCastPlan
+from .loops import Planner, with_narrow_edge
 from .nodes import WIDE, Role, Settings, constant_of, narrow_call, with_dtype
 from .plan import CastPlan
 from .quantized import quantized_region
@@ -139,23 +142,26 @@ def auto_cast(
         settings,
         narrow_inputs=narrow_inputs,
         out_of_range=ranges.out_of_range(source, samples, settings.dtype, entry) if entry else (),
-        unbounded={var for func in unseen if settings.for_libraries for var in unbounded(func)},
+        unbounded={var for f in unseen if settings.for_libraries for var in unbounded(mod, f)},
         quantized={var for _, func in functions(mod) for var in quantized_region(func)},
         wide={**must_stay_wide(mod, unseen), **settings.wide},
         constants=Constants(),
     )
 
-    def rewrite(func: relax.Function) -> relax.Function:
+    def planner_for(func: relax.Function) -> Planner:
         weights = weights_of(func)
         for binding in all_bindings(func):
             settings.constants.record(binding.var, binding.value)
             if settings.constants.is_constant(binding.var):
                 weights.add(binding.var)
+        kind = LibraryCastPlan if settings.for_libraries else CastPlan
+        return lambda body: kind(body, weights, settings)
+
+    def rewrite(func: relax.Function, module: relax.BlockBuilder) -> relax.Function:
+        planner = planner_for(func)
 
         def rewrite_scope(body: relax.SeqExpr) -> relax.SeqExpr:
-            plan = (LibraryCastPlan if settings.for_libraries else CastPlan)(
-                body, weights, settings
-            )
+            plan = planner(body)
             if on_plan is not None:
                 on_plan(plan)
             return _CastRewriter(plan).run() if plan.changes_anything else body
@@ -164,6 +170,15 @@ def auto_cast(
         new = map_scopes(live, rewrite_scope)
         if new.same_as(live):
             return func
-        return relax.analysis.remove_all_unused(relax.BlockBuilder(mod).normalize(new))
+        return relax.analysis.remove_all_unused(module.normalize(new))
 
-    return updated(mod, {name: rewrite(func) for name, func in functions(mod)})
+    def rewrite_loop(loop: Loop, module: relax.BlockBuilder) -> Loop:
+        loop = with_narrow_edge(loop, module, planner_for(loop.step), settings.dtype, narrow_inputs)
+        step = rewrite(loop.step, module)
+        if step.same_as(loop.step):
+            return loop
+        return hoisted(dataclasses.replace(loop, step=step), module, CONVERSIONS)
+
+    mod = map_loops(mod, rewrite_loop)  # a step comes first, since it runs the most often
+    others = [(name, func) for name, func in functions(mod) if not is_part_of_a_loop(func)]
+    return updated(mod, {name: rewrite(func, relax.BlockBuilder(mod)) for name, func in others})

@@ -9,6 +9,7 @@ import enum
 import math
 from collections.abc import Sequence
 
+import tvm
 from tvm import relax, tirx
 
 from ..compat import Constant
@@ -16,6 +17,7 @@ from ..ir.bindings import all_bindings
 from ..ir.constants import to_numpy
 from ..ir.extents import Extent
 from ..ir.graph import weights_of
+from ..ir.loops import Loop, is_part_of_a_loop, loops_in
 from ..ir.operators import PRODUCTS, qualified
 from ..ir.tensor import op_name, tensor, tensors
 from .policies import ATTENTION, COMMUTES_WITH_CASTS
@@ -164,25 +166,61 @@ def _cause(call: relax.Expr) -> str:
     return "a long sum" if is_sum else "a product of two activations"
 
 
-def _inherited(binding: relax.Binding, causes: dict[relax.Var, str]) -> str | None:
-    return next((causes[v] for v in relax.analysis.free_vars(binding.value) if v in causes), None)
+def _inherited(value: relax.Expr, causes: dict[relax.Var, str]) -> str | None:
+    return next((causes[v] for v in relax.analysis.free_vars(value) if v in causes), None)
 
 
-def unbounded(func: relax.Function) -> dict[relax.Var, str]:
+class _Walk:
+    """Over a function, and the steps of its loops."""
+
+    def __init__(self, mod: tvm.IRModule, func: relax.Function) -> None:
+        self._sizes, self._loops = _Sizes(func), loops_in(mod)
+        self.causes: dict[relax.Var, str] = {}
+        self.values: dict[relax.Var, relax.Expr] = {}
+        if not is_part_of_a_loop(func):
+            self._function(func)
+
+    def _function(self, func: relax.Function) -> None:
+        for binding in all_bindings(func):
+            var, value = binding.var, binding.value
+            if var in self._loops:
+                self._loop(self._loops[var])
+            elif isinstance(value, relax.TupleGetItem) and value.tuple_value in self._loops:
+                value = self._loops[value.tuple_value].carried[value.index]
+            self.values[var] = value
+            self._sizes.record(var, value)
+            self._note(var, value)
+
+    def _loop(self, loop: Loop) -> None:
+        """The state is as large as it is at the start or after any step."""
+        sizes = self._sizes
+        for param, operand in zip(loop.step.params, loop.operands, strict=True):
+            sizes.record(param, operand)
+            self._note(param, operand)
+        larger = [(param, param) for param in loop.carried]
+        while larger:
+            for param, result in larger:
+                sizes.known[param] = sizes.of(result)
+                self._note(param, result)
+            self._function(loop.step)
+            pairs = zip(loop.carried, loop.results, strict=True)
+            larger = [(param, x) for param, x in pairs if sizes.of(x) > sizes.of(param)]
+
+    def _note(self, var: relax.Var, value: relax.Expr) -> None:
+        if self._sizes.of(var) >= Size.SMALL:
+            self.causes[var] = _inherited(value, self.causes) or _cause(value)
+
+
+def unbounded(mod: tvm.IRModule, func: relax.Function) -> dict[relax.Var, str]:
     """The variables that hold such a value, each with what it comes from."""
-    sizes, causes = _Sizes(func), dict[relax.Var, str]()
-    for binding in all_bindings(func):
-        sizes.record(binding.var, binding.value)
-        if sizes.of(binding.var) >= Size.SMALL:
-            causes[binding.var] = _inherited(binding, causes) or _cause(binding.value)
-    return causes
+    return _Walk(mod, func).causes
 
 
-def beyond_float16(func: relax.Function) -> dict[relax.Var, str]:
+def beyond_float16(mod: tvm.IRModule, func: relax.Function) -> dict[relax.Var, str]:
     """The variables that are computed from such a value, with the reason."""
-    causes = unbounded(func)
+    walk = _Walk(mod, func)
     return {
-        binding.var: f"an operand comes from {cause} that nothing bounds, and may overflow"
-        for binding in (all_bindings(func) if causes else ())
-        if (cause := _inherited(binding, causes))
+        var: f"an operand comes from {cause} that nothing bounds, and may overflow"
+        for var, value in (walk.values.items() if walk.causes else ())
+        if (cause := _inherited(value, walk.causes))
     }

@@ -7,6 +7,7 @@ import tvm
 from tvm import relax
 
 from ..ir.bindings import all_bindings, functions
+from ..ir.loops import loops_in
 from ..ir.operators import qualified
 from ..ir.tensor import op_name, tensor, tensors
 from .growth import beyond_float16
@@ -16,6 +17,7 @@ _INDEX = "it feeds an index, which a rounding could change"
 _SHAPE = "it feeds a shape, which a rounding could change"
 _INTEGER = "it feeds a cast to an integer, which a rounding could change"
 _BRANCH = "it feeds the condition of a branch, which a rounding could change"
+_LOOP = "it feeds the condition of a loop, which a rounding could change"
 
 # operators: the arguments in which a small error makes a large one, and the reason
 _SENSITIVE = {
@@ -45,15 +47,23 @@ def _sensitive_operands(value: relax.Expr) -> Iterator[tuple[relax.Expr, str]]:
 
 
 def sources_in(mod: tvm.IRModule) -> dict[relax.Expr, list[relax.Expr]]:
-    """The variables whose values each one is computed from, across branches and calls."""
+    """The variables whose values each one is computed from, across branches, calls and loops."""
     free_vars = relax.analysis.free_vars
     callees = dict(functions(mod))
     bindings = [binding for func in callees.values() for binding in all_bindings(func)]
     callees |= {b.var: b.value for b in bindings if isinstance(b.value, relax.Function)}
     sources = collections.defaultdict[relax.Expr, list[relax.Expr]](list)
+    loops = loops_in(mod)
+    for loop in loops.values():
+        for param, x in [*zip(loop.step.params, loop.operands), *zip(loop.carried, loop.results)]:  # noqa: B905
+            sources[param].extend(free_vars(x))
     for binding in bindings:
         value, own = binding.value, sources[binding.var]
-        if isinstance(value, relax.If):
+        if binding.var in loops:
+            own.extend(loops[binding.var].carried)
+        elif isinstance(value, relax.TupleGetItem) and value.tuple_value in loops:
+            own.append(loops[value.tuple_value].carried[value.index])
+        elif isinstance(value, relax.If):
             own.extend([*free_vars(value.true_branch.body), *free_vars(value.false_branch.body)])
         elif isinstance(value, relax.Call) and (callee := callees.get(value.op)) is not None:
             own.extend(free_vars(callee.body.body))
@@ -73,6 +83,7 @@ def _needs_all_digits(mod: tvm.IRModule, exempt: Collection[relax.Var]) -> dict[
         for operand, reason in _sensitive_operands(binding.value)
         for var in relax.analysis.free_vars(operand)
     )
+    pending += [(loop.carried[0], _LOOP) for loop in loops_in(mod).values()]
     sources, found = sources_in(mod) if pending else {}, {}
     while pending:
         var, reason = pending.popleft()
@@ -95,5 +106,5 @@ def must_stay_wide(
     """
     found = _needs_all_digits(mod, exempt)
     for func in may_overflow:
-        found = beyond_float16(func) | found
+        found = beyond_float16(mod, func) | found
     return found

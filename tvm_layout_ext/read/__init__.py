@@ -16,6 +16,7 @@ from tvm import relax
 
 from ..errors import UserError, parsing
 from ..ir.assertions import settle_assertions
+from ..ir.loops import without_unused_steps
 from ..runtime.runner import require_module
 from .inputs import Shapes, check_shapes, fix_shapes
 
@@ -115,7 +116,8 @@ def load(path: Source, shapes: Shapes | None = None) -> tvm.IRModule:
 def load_for_sizes(path: Source, shapes: Shapes | None, *, is_general: bool) -> tvm.IRModule:
     """A general module takes the sizes for which another raises UnusualSizes, and is slower."""
     with _quietly():
-        return settle_assertions(_read(path, check_shapes(shapes or {}), is_general))
+        mod = _read(path, check_shapes(shapes or {}), is_general)
+        return settle_assertions(without_unused_steps(mod))
 
 
 def source_files(path: Path) -> list[Path]:

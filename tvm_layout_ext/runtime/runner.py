@@ -9,11 +9,13 @@ from tvm import relax
 
 from ..errors import UserError
 from ..ir.bindings import all_bindings, functions
-from ..ir.calls import without_offloading
+from ..ir.calls import entries, without_offloading
 from ..ir.extents import declared_bounds, fixed, int64, simplify, size_hint, substitute
+from ..ir.memory import pin_memory
 from ..ir.operators import qualified
 from ..ir.requirements import index_limits
 from ..ir.tensor import Tensor, op_name
+from ..kernel.appending import append_in_place
 from .arguments import Argument, Inputs, checked_array, failure, in_order, require_known, typed
 from .buffers import flattened, to_array
 from .threads import run_on, thread_count
@@ -34,16 +36,13 @@ def require_module(mod: Any) -> None:
 def entry_names(mod: tvm.IRModule) -> list[str]:
     """`main`, or else every public function."""
     require_module(mod)
-    public = [name.name_hint for name, f in functions(mod) if "global_symbol" in (f.attrs or {})]
+    public = [name.name_hint for name in entries(mod)]
     return ["main"] if "main" in public else public
 
 
 def entry_name(mod: tvm.IRModule, wanted: str | None = None) -> str:
     if wanted is not None:
-        public = [
-            name.name_hint for name, f in functions(mod) if "global_symbol" in (f.attrs or {})
-        ]
-        require_known([wanted], public, "entry function")
+        require_known([wanted], [name.name_hint for name in entries(mod)], "entry function")
         return wanted
     if len(public := entry_names(mod)) != 1:
         raise UserError(
@@ -130,7 +129,8 @@ class Runner:
         self._source = mod[name]
         self._wanted = [typed(Argument(param.name), param.ty) for param in self._source.params]
         if executable is None:  # that pipeline takes no local functions
-            executable = tvm.compile(relax.transform.LambdaLift()(without_offloading(mod)), "llvm")
+            lifted = relax.transform.LambdaLift()(append_in_place(without_offloading(mod)))
+            executable = tvm.compile(pin_memory(lifted), "llvm")
         self.machine = relax.VirtualMachine(executable, tvm.cpu())
         self._function = self.machine[name]
 

@@ -7,6 +7,7 @@ from tvm import relax
 
 from ..ir.bindings import functions
 from ..ir.calls import inline_calls, sparing_offloaded
+from ..ir.invariants import hoist_invariants, sink_constants
 from ..plugin.own_kernels import raise_own_operators
 from ..precision.quantized import formats_in
 from .driver import rewrite
@@ -68,7 +69,7 @@ def tidy(mod: tvm.IRModule) -> tvm.IRModule:
 def simplify(mod: tvm.IRModule, of_target: Sequence[Rewrite] = FOR_OUR_KERNELS) -> tvm.IRModule:
     """All the rewrites that hold on any target together, with those of one back end."""
     # Dead code would count as a reader.
-    mod = _without_dead_code(_canonical(inline_calls(raise_own_operators(mod))))
+    mod = _without_dead_code(_canonical(sink_constants(inline_calls(raise_own_operators(mod)))))
     rewrites = [
         folding.fold,
         *raising.rewrites(mod),
@@ -79,7 +80,7 @@ def simplify(mod: tvm.IRModule, of_target: Sequence[Rewrite] = FOR_OUR_KERNELS) 
         *quantized.REWRITES,
         *blocks.REWRITES,
     ]
-    return tidy(rewrite(mod, rewrites))
+    return tidy(hoist_invariants(rewrite(mod, rewrites)))
 
 
 def rewrite_quantized(mod: tvm.IRModule, rewrites: Sequence[Rewrite]) -> tvm.IRModule:

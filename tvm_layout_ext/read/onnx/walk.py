@@ -21,10 +21,11 @@ from ...ir.tensor import tensor
 from ...simplify.builder import Builder
 from ..parts import branching
 from ..parts.values import elements, emit, is_numeric, is_tensor
-from . import ops  # noqa: F401  (fills the table)
+from . import lists, ops  # noqa: F401  (fills the table)
 from .choices import Alias, Step, Trial, find_join, first_reader, nodes_before_next_choice, outline
 from .limits import Growth, Stop
 from .node import CONVERTERS, Converter, Node, UseDefinition, element_type
+from .subgraphs import Subgraph, appends, joining_axis
 
 # What a value of the graph holds: a tensor, a list for a sequence, or None for an empty optional.
 Held: TypeAlias = "Formula | list[Held] | None"
@@ -107,6 +108,7 @@ class Walk:
         self.arguments: Mapping[str, ir.Attr] = {}  # the attributes of the function being expanded
         self.caller: str | None = None  # and the name of the node that calls it
         self.values: dict[ir.Value, Held] = {}
+        self.is_in_loop = False
 
     def module(self, params: Mapping[ir.Value, relax.Var]) -> tvm.IRModule:
         self.values = {**self.weights, **params}
@@ -230,6 +232,11 @@ class Walk:
         outputs: Sequence[ir.Value],
     ) -> list[Held] | None:
         both = [functools.partial(self._run, branch, outputs) for branch in branches]
+        steps = (step for branch in branches for step in branch if isinstance(step, ir.Node))
+        if self.is_in_loop and any(map(appends, steps)):
+            axes = [joining_axis(self.model, output) for output in outputs]
+            with contextlib.suppress(Refusal):  # that of a branch which may never be taken
+                return lists.choose(self.graph, condition, both, axes)
         return branching.choose(self.graph, condition, both)
 
     @contextlib.contextmanager
@@ -289,7 +296,7 @@ class Walk:
     ) -> Sequence[Held]:
         converter, defaults = CONVERTERS[node.operator], _defaults(node.operator, node.opset)
         values: dict[str, Any] = {
-            name: functools.partial(self._apply, attr.value)
+            name: Subgraph(attr.value, self.model, functools.partial(self._apply, attr.value))
             if attr.type == ir.AttributeType.GRAPH
             else _value(attr)
             for name, attr in attributes.items()
@@ -308,8 +315,11 @@ class Walk:
 
     def _apply(self, body: ir.Graph, *inputs: Held, steps_left: int = 0) -> list[Held]:
         self.values.update(zip(body.inputs, inputs, strict=True))
-        before = self.growth.repeats
-        results = self._run(list(body), body.outputs)
+        before, was_in_loop, self.is_in_loop = self.growth.repeats, self.is_in_loop, True
+        try:
+            results = self._run(list(body), body.outputs)
+        finally:
+            self.is_in_loop = was_in_loop
         self.growth.expect((self.growth.repeats - before) * steps_left)
         return results
 

@@ -278,6 +278,8 @@ def from_the_start(graph: Builder, indices: relax.Expr, limits: Sequence[Extent]
     known = graph.constants.array(indices)
     if dtype_of(indices).startswith("uint") or (known is not None and (known >= 0).all()):
         return indices
+    if graph.constants.extents(indices):  # such as the number of a loop's step
+        return indices
     indices = cast(graph, indices, "int64")
     limit = scalar(graph, limits[0]) if len(limits) == 1 else vector(graph, limits)
     return emit(graph, op.where(op.less(indices, like(indices, 0)), indices + limit, indices))

@@ -1,4 +1,4 @@
-"""Branches, assertions, and the operators that only training needs."""
+"""Branches, loops, assertions, and the operators that only training needs."""
 
 import functools
 import operator
@@ -8,9 +8,9 @@ from torch import fx
 from tvm.relax import Expr
 
 from ...errors import Decline
-from ...ir.extents import Extent
-from ..parts import branching
-from ..parts.values import elements, is_numeric, is_tensor, scalar
+from ...ir.extents import Extent, equal
+from ..parts import branching, looping, moving
+from ..parts.values import elements, is_numeric, is_tensor, scalar, shape_of
 from . import scalars
 from .arguments import Argument
 from .node import FOR_INFERENCE, Node, converts
@@ -26,6 +26,43 @@ def choice(
     if is_numeric(known := elements(node.graph, condition)):
         return builds[not known[0]]()
     return branching.fork(node.graph, condition, builds)
+
+
+@converts("while_loop")
+def while_loop(
+    node: Node, goes_on: Branch, body: Branch, start: Sequence[Argument], fixed: Sequence[Argument]
+) -> list[Argument]:
+    """An integer in the state is carried as a tensor."""
+    graph = node.graph
+
+    def operands(state: Sequence[Expr]) -> list[Argument]:
+        pairs = zip(state, start, strict=True)
+        return [x if is_tensor(like) else moving.signed_extents(graph, x)[0] for x, like in pairs]
+
+    def step(_: Extent, state: list[Expr], __: object) -> looping.Outcome:
+        state = body(*operands(state), *fixed)
+        return looping.Outcome(goes_on(*operands(state), *fixed)[0], state, {})
+
+    first = [x if is_tensor(x) else scalar(graph, x) for x in start]
+    return operands(looping.repeat(graph, None, goes_on(*start, *fixed)[0], first, step)[0])
+
+
+@converts("scan")
+def scan(
+    node: Node, body: Branch, start: Sequence[Expr], xs: Sequence[Expr], fixed: Sequence[Argument]
+) -> list[Expr]:
+    graph = node.graph
+
+    def step(done: Extent, state: list[Expr], _: object) -> looping.Outcome:
+        results = body(*state, *(looping.item(graph, x, done, 0) for x in xs), *fixed)
+        pieces = (looping.stacked(graph, x) for x in results[len(state) :])
+        return looping.Outcome(True, results[: len(state)], dict(enumerate(pieces)))
+
+    count, *others = (shape_of(x)[0] for x in xs)
+    for length in others:
+        node.require(equal(length, count), "the inputs of a scan differ in length")
+    last, joined = looping.repeat(graph, count, True, start, step)
+    return [*last, *joined.values()]
 
 
 def _counts_kept_boxes(condition: fx.Node | bool) -> bool:

@@ -9,6 +9,7 @@ from torch import fx
 
 from ...errors import UserError
 from ...ir.assertions import settle_assertions
+from ...ir.loops import without_unused_steps
 from .arguments import Argument
 from .indexing import random
 from .sizes import Sizes
@@ -57,4 +58,5 @@ class TracedGraph:
         def outputs() -> list[tvm.relax.Expr]:
             return walk.run(self._module, *[given(*each) for each in enumerate(self._nodes)])
 
-        return settle_assertions(walk.module(list(self.params.values()), outputs, {}))
+        mod = walk.module(list(self.params.values()), outputs, {})
+        return settle_assertions(without_unused_steps(mod))

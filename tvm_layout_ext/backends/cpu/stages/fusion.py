@@ -18,6 +18,7 @@ from ....ir.extents import symbols
 from ....ir.tensor import op_name, tensor
 from ....kernel.emit import identity
 from ....kernel.stages import UNFUSED, Stage, read_kernel
+from .branches import also_in_branches
 
 _passes = relax.transform
 _Call = tuple[tvm.ir.GlobalVar, list[relax.Expr]]  # a kernel and its operands
@@ -128,4 +129,5 @@ def fuse(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
         _passes.AnnotateTIROpPattern(),
     ]
     with target:
-        return _fuse_without_symbols(_isolate_odd_fields(tvm.transform.Sequential(steps)(mod)))
+        mod = _isolate_odd_fields(tvm.transform.Sequential(steps)(mod))
+        return also_in_branches(_fuse_without_symbols, mod)

@@ -53,7 +53,7 @@ class _Block:
     def size(self) -> Extent:
         """TVM's pool reuses a block only for its own size, and never frees one. So a free size
         rounds up to a power of two; pages that are never touched cost nothing."""
-        if not self.growth:
+        if not self.growth or not self.hint:  # an empty tensor may have free extents
             return self.hint
         # The highest bit of their union is the largest one's. TVM is slow on nested maxima.
         lasts = (tirx.max(int64(size - 1), int64(1)) for size in self.formulas.values())

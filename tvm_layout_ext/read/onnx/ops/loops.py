@@ -1,31 +1,34 @@
-"""Loop and Scan, unrolled. The count of their steps must be known while loading."""
+"""Loop and Scan. A few steps that are counted while loading are unrolled."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Sequence
 
 from tvm.relax import Expr, op
 
-from ....errors import Decline
-from ....ir.elementwise import Element
-from ...parts import moving
-from ...parts.values import Given, constant, elements, shape_of
-from ..node import Node, converts
+from ....errors import Decline, UserError
+from ....ir.extents import Extent, equal, simplest
+from ....simplify.builder import Builder
+from ...parts import looping
+from ...parts.looping import Outcome, Piece
+from ...parts.values import Given, axis_of, constant, elements, scalar, shape_of
+from ..node import Node, Value, converts
+from ..subgraphs import Subgraph, joining_axis
+from .sequences import Many, appended_to, is_counted, together
 
-Body = Callable[..., list[Expr]]
-_MOST_STEPS = 1024  # the module grows with each
+Results = tuple[Value, ...]
+# Steps, and nodes in all steps, up to which a loop is unrolled by choice.
+_FEW_STEPS, _FEW_NODES = 16, 1024
+# The same where unrolling serves more: the body may need its step's number while loading, and any
+# operator may take a sequence whose length is known.
+_MOST_STEPS, _MOST_NODES = 1024, 16384
 
 
-def _known(values: Sequence[Element]) -> int:
-    if values[0] is None:
-        raise Decline("the count of its steps depends on data")
-    if not isinstance(values[0], int):
-        raise Decline("the count of its steps depends on a free extent; give `shapes`")
-    return values[0]
-
-
-def _require_few(count: int) -> None:
-    if count > _MOST_STEPS:
-        raise Decline(f"it takes over {_MOST_STEPS} steps; export the model for a part of them")
+def _known(graph: Builder, given: Given) -> int:
+    (value,) = elements(graph, given)
+    if not isinstance(value, int):
+        raise Decline("the count of its steps comes at run time")
+    return value
 
 
 def _columns(steps: list[list[Expr]]) -> list[tuple[Expr, ...]]:
@@ -34,20 +37,54 @@ def _columns(steps: list[list[Expr]]) -> list[tuple[Expr, ...]]:
     return list(zip(*steps, strict=True))
 
 
-@converts("Loop")
-def loop(
-    node: Node, count: Given | None = None, goes_on: Given | None = None, *state: Expr, body: Body
-) -> tuple[Expr, ...]:
-    limit = None if count is None else _known(elements(node.graph, count))
-    true, steps = constant(True, "bool"), []
+def _attempt(graph: Builder, build: Callable[[], Results]) -> Results | None:
+    """If it fails, it leaves nothing behind."""
+    with contextlib.suppress(Decline, UserError):
+        with graph.constants.branch(), graph.block() as bindings:
+            results = build()
+        for binding in bindings:
+            graph.append(binding)
+        return results
+    return None
+
+
+def _unrolled_or_not(
+    node: Node,
+    body: Subgraph,
+    state: Sequence[Value],
+    unrolled: Callable[[int], Results],
+    as_loop: Callable[[], Results],
+) -> Results:
+    """`unrolled` declines if there are more steps than it is allowed."""
+    has_sequence, operators = any(isinstance(x, list) for x in state), body.operators
+    steps, nodes = (_MOST_STEPS, _MOST_NODES) if has_sequence else (_FEW_STEPS, _FEW_NODES)
+    is_innermost = {"Loop", "Scan"}.isdisjoint(operators)
+    few = min(steps, nodes // max(len(operators), 1)) if is_innermost else 0
+    if (results := _attempt(node.graph, lambda: unrolled(max(few, 1)))) is not None:
+        return results
+    try:
+        return as_loop()
+    except looping.Endless:
+        raise
+    except (Decline, UserError):
+        if (results := _attempt(node.graph, lambda: unrolled(_MOST_STEPS))) is None:
+            raise
+        return results
+
+
+def _unrolled_loop(
+    node: Node, count: Given | None, goes_on: Given, state: Results, body: Subgraph, most: int
+) -> Results:
+    graph, steps = node.graph, []
+    limit = None if count is None else _known(graph, count)
     for step in itertools.count():
-        if limit is not None and step >= limit:
+        if (limit is not None and step >= limit) or not _known(graph, goes_on):
             break
-        if goes_on is not None and not _known(elements(node.graph, goes_on)):
-            break
-        _require_few(step + 1)
-        left = limit - step - 1 if limit is not None and limit <= _MOST_STEPS else 0
-        goes_on, *results = body(constant(step, "int64"), true, *state, steps_left=left)
+        if step >= most:
+            raise Decline("it takes too many steps")
+        left = limit - step - 1 if limit is not None and limit <= most else 0
+        counters = constant(step, "int64"), constant(True, "bool")
+        goes_on, *results = body.read(*counters, *state, steps_left=left)
         state, outputs = tuple(results[: len(state)]), results[len(state) :]
         steps.append(outputs)
     if not any(node.wanted[len(state) :]):
@@ -55,38 +92,113 @@ def loop(
     return *state, *(op.stack(column) for column in _columns(steps))
 
 
+def _loop(
+    node: Node, count: Given | None, goes_on: Given, state: Results, body: Subgraph
+) -> Results:
+    """What a step appends to a sequence is one of its outputs, unless it may read the items."""
+    graph = node.graph
+    if any(x is None for x in state):
+        raise Decline("its state is an empty optional, and its steps are not counted")
+    lists = {i: x for i, x in enumerate(state) if isinstance(x, list)}
+    axes = {i: joining_axis(body.model, body.graph.inputs[2 + i]) for i in lists}
+    is_read = "SequenceAt" in body.operators
+    stacks = {i for i, x in lists.items() if is_read and axes[i] is None and x and is_counted(x)}
+    growing = lists.keys() - stacks
+
+    def carried(values: Sequence[Expr]) -> list[Expr]:
+        kept = ((i, x) for i, x in enumerate(values[: len(state)]) if i not in growing)
+        return [together(graph, x, None).tensor if i in stacks else x for i, x in kept]
+
+    def whole(tensors: list[Expr], joined: dict[int, Expr]) -> list[Expr]:
+        values = list(tensors)
+        for i, items in lists.items():
+            if i in stacks:
+                values[i] = [Many(values[i])]
+            else:
+                values.insert(i, [*items, Many(joined[i], axes[i])] if i in joined else items)
+        return values
+
+    def step(done: Extent, tensors: list[Expr], joined: dict[int, Expr]) -> Outcome:
+        given = whole(tensors, joined)
+        again, *results = body.read(scalar(graph, done), constant(True, "bool"), *given)
+        pieces = {}
+        for i, result in enumerate(results):
+            if i in growing and (new := appended_to(given[i], result)):
+                x = together(graph, new, axes[i]).tensor
+                pieces[i] = Piece(x, axis_of(axes[i] or 0, x.ty.ndim))
+            elif len(state) <= i < len(node.wanted) and node.wanted[i]:
+                pieces[i] = looping.stacked(graph, result)
+        return Outcome(again, carried(results), pieces)
+
+    last, joined = looping.repeat(graph, count, goes_on, carried(state), step)
+    return *whole(last, joined), *map(joined.get, range(len(state), len(node.wanted)))
+
+
+@converts("Loop")
+def loop(
+    node: Node,
+    count: Given | None = None,
+    goes_on: Given | None = None,
+    *state: Value,
+    body: Subgraph,
+) -> Results:
+    given = node, count, constant(True, "bool") if goes_on is None else goes_on, state, body
+    return _unrolled_or_not(
+        node, body, state, lambda most: _unrolled_loop(*given, most), lambda: _loop(*given)
+    )
+
+
 @converts("Scan")
 def scan(
     node: Node,
     *inputs: Expr,
-    body: Body,
+    body: Subgraph,
     num_scan_inputs: int,
     scan_input_axes: Sequence[int] = (),
     scan_input_directions: Sequence[int] = (),
     scan_output_axes: Sequence[int] = (),
     scan_output_directions: Sequence[int] = (),
-) -> tuple[Expr, ...]:
+) -> Results:
     if node.opset < 9:
         raise Decline("it scans batches; export the model with opset 9 or newer")
-    graph, state = node.graph, inputs[:-num_scan_inputs]
+    graph, start = node.graph, inputs[:-num_scan_inputs]
     zeros = [0] * max(len(inputs), len(node.wanted))
     axes, directions = scan_input_axes or zeros, scan_input_directions or zeros
     scanned = list(zip(inputs[-num_scan_inputs:], axes, directions, strict=False))
-    count, *others = (_known([shape_of(x)[axis]]) for x, axis, _ in scanned)
-    if set(others) - {count}:
-        raise Decline("its inputs differ in length")
-    _require_few(count)
-    steps = []
-    for step in range(count):
+    lengths = [shape_of(x)[axis] for x, axis, _ in scanned]
+    count = simplest(lengths)
+    for length in lengths:
+        graph.assert_that(equal(length, count), "the inputs of a Scan differ in length")
+    axes, directions = scan_output_axes or zeros, scan_output_directions or zeros
+
+    def step(done: Extent, state: Sequence[Expr], steps_left: int = 0) -> list[Expr]:
         items = [
-            moving.take(graph, x, constant(count - 1 - step if is_back else step, "int64"), axis)
+            looping.item(graph, x, count - 1 - done if is_back else done, axis)
             for x, axis, is_back in scanned
         ]
-        results = body(*state, *items, steps_left=count - step - 1)
-        state, outputs = tuple(results[: len(state)]), results[len(state) :]
-        steps.append(outputs)
-    axes, directions = scan_output_axes or zeros, scan_output_directions or zeros
-    return *state, *(
-        op.stack(column[:: -1 if is_back else 1], axis)
-        for column, axis, is_back in zip(_columns(steps), axes, directions, strict=False)
-    )
+        return body.read(*state, *items, steps_left=steps_left)
+
+    def unrolled(most: int) -> Results:
+        if (total := _known(graph, count)) > most:
+            raise Decline("it takes too many steps")
+        state, steps = start, []
+        for done in range(total):
+            results = step(done, state, total - done - 1)
+            state, outputs = tuple(results[: len(state)]), results[len(state) :]
+            steps.append(outputs)
+        return *state, *(
+            op.stack(column[:: -1 if is_back else 1], axis)
+            for column, axis, is_back in zip(_columns(steps), axes, directions, strict=False)
+        )
+
+    def outcome(done: Extent, state: list[Expr], _: object) -> Outcome:
+        results = step(done, state)
+        outputs = zip(results[len(state) :], axes, strict=False)
+        pieces = {i: looping.stacked(graph, x, axis) for i, (x, axis) in enumerate(outputs)}
+        return Outcome(True, results[: len(state)], pieces)
+
+    def as_loop() -> Results:
+        last, joined = looping.repeat(graph, count, True, start, outcome)
+        return *last, *(op.flip(x, axes[i]) if directions[i] else x for i, x in joined.items())
+
+    return _unrolled_or_not(node, body, start, unrolled, as_loop)
