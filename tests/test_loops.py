@@ -182,7 +182,7 @@ def recurrence(shape, update="new = Tanh (sum)"):
     """It has a state, a scanned input, a fixed input, an output, and a weight that needs folding."""
     dims, channels = ",".join(map(str, shape)), shape[1]
     step = f"""x = Gather (xs, STEP) a = Conv <pads = [1,1,1,1]> (h, turned) b = Conv (x, u)
-        sum = Sum (a, b, z) {update} out = Identity (new)"""
+        c = Conv (z, u) sum = Sum (a, b, c) {update} out = Identity (new)"""
     state, *gives = (f"float[{dims}] {name}" for name in ("h", "new", "out"))
     model = net(
         f"float[t,{dims}] xs, float[{dims}] h0, float[{dims}] z",

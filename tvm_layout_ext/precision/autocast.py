@@ -21,7 +21,7 @@ from . import ranges
 from .formats import NARROW_TYPES
 from .growth import unbounded
 from .library_plan import LibraryCastPlan
-from .loops import Planner, with_narrow_edge
+from .loops import Planner, from_products, with_narrow_edge
 from .nodes import WIDE, Role, Settings, constant_of, narrow_call, with_dtype
 from .plan import CastPlan
 from .quantized import quantized_region
@@ -148,8 +148,10 @@ def auto_cast(
         constants=Constants(),
     )
 
+    settled = from_products(mod, settings.dtype) - {*settings.wide, *settings.out_of_range}
+
     def planner_for(func: relax.Function) -> Planner:
-        weights = weights_of(func)
+        weights = weights_of(func) | settled
         for binding in all_bindings(func):
             settings.constants.record(binding.var, binding.value)
             if settings.constants.is_constant(binding.var):

@@ -7,15 +7,20 @@ the steps stays wide: its errors would add up without bound.
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
+import tvm
 from tvm import relax
 from tvm.relax import op
 
+from ..compat import Constant
+from ..ir.bindings import all_bindings, functions
+from ..ir.constants import to_numpy
 from ..ir.graph import Ref, Step, Value
-from ..ir.loops import Loop, starting_with
-from ..ir.tensor import op_name, tensor
-from .nodes import WIDE, Role, with_dtype
+from ..ir.loops import Loop, is_part_of_a_loop, loops_in, starting_with
+from ..ir.tensor import op_name, tensor, tensors
+from . import ranges
+from .nodes import WIDE, Role, policy_of, with_dtype
 from .plan import CastPlan
-from .policies import COMMUTES_WITH_CASTS
+from .policies import COMMUTES_WITH_CASTS, Policy
 
 Planner = Callable[[relax.SeqExpr], CastPlan]
 
@@ -44,6 +49,36 @@ class _Reach:
 def _is_exact(step: Step) -> bool:
     name = op_name(step.binding.value)
     return name in COMMUTES_WITH_CASTS or isinstance(step.binding, relax.MatchCast)
+
+
+def from_products(mod: tvm.IRModule, dtype: str) -> set[relax.Var]:
+    """The fixed parameters that hold what a product gave, which may follow it into the narrow type.
+
+    Their steps take them as weights, so that they are cast once and not what they meet each time.
+    """
+    loops, found = loops_in(mod), set[relax.Var]()
+
+    def fits(x: relax.Expr) -> bool:
+        if isinstance(x, Constant):
+            return not ranges.overflows(ranges.largest_magnitude(to_numpy(x)), dtype)
+        return x in found or all(each.dtype != WIDE for each in tensors([x]))
+
+    def follow(func: relax.Function) -> None:
+        for binding in all_bindings(func):
+            value, name = binding.value, op_name(binding.value)
+            if (loop := loops.get(binding.var)) is not None:
+                found.update(param for param, x in loop.fixed.items() if x in found)
+                follow(loop.step)
+            elif isinstance(value, relax.Var) and value in found:
+                found.add(binding.var)
+            elif name and (policy := policy_of(name)) is not Policy.NEVER:
+                is_led = not found.isdisjoint(value.args) and all(map(fits, value.args))
+                found.update([binding.var] * (policy is Policy.ALWAYS or is_led))
+
+    for _, func in functions(mod) if loops else ():
+        if not is_part_of_a_loop(func):
+            follow(func)
+    return {param for loop in loops.values() for param in loop.fixed if param in found}
 
 
 def _candidates(loop: Loop, planner: Planner) -> dict[int, _Reach]:

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from tvm import relax
 
-from ..ir.graph import Step
+from ..ir.drivers import is_driver
+from ..ir.graph import Graph, Step, Value
 from ..ir.tensor import op_name
 from ..layout.plan import LayoutPlan, Port, opaque_reason
 from ..layout.planner import adopt
@@ -23,12 +24,30 @@ class Cause(NamedTuple):
     reason: str
 
 
+_LOOP_COPY = Cause("loop", "its steps keep the tensor in another layout, so none of them copies it")
+LOOP_CAST = Cause("loop", "its steps keep the tensor narrow, so none of them casts it")
+
+
+def _is_loop(expr: relax.Expr | None) -> bool:
+    return is_driver(getattr(expr, "op", None))
+
+
+def is_from_a_loop(graph: Graph, value: Value) -> bool:
+    source = value.producer.binding.value if value.producer else None
+    if not isinstance(source, relax.TupleGetItem):
+        return False
+    values = {step.binding.var: step.binding.value for step in graph.steps}
+    return _is_loop(values.get(values.get(source.tuple_value)))
+
+
 def operator_of(source: Step | relax.Expr) -> str:
     if isinstance(source, Step):
         is_cast = isinstance(source.binding, relax.MatchCast)
         return "match_cast" if is_cast else operator_of(source.binding.value)
     if isinstance(source, relax.SeqExpr):
         return "output"
+    if _is_loop(source):
+        return "loop"
     return op_name(source) or ("call" if isinstance(source, relax.Call) else type(source).__name__)
 
 
@@ -68,6 +87,8 @@ def _obstacles(plan: LayoutPlan, start: Port, layout: Layout) -> Iterator[tuple[
 
 
 def cause_of_copy(plan: LayoutPlan, producer: Port, reader: Port) -> Cause:
+    if _is_loop(reader.reader) or is_from_a_loop(plan.graph, producer.ref.value):
+        return _LOOP_COPY
     found = [
         *_obstacles(plan, reader, plan.layout(producer)),
         *_obstacles(plan, producer, plan.layout(reader)),

@@ -19,11 +19,12 @@ from ..layout.plan import LayoutPlan, size
 from ..layout.requests import Requests
 from ..pipeline import optimizing_job, run
 from ..precision.budget.result import BudgetPlan
+from ..precision.nodes import Role
 from ..precision.plan import CastPlan
 from ..runtime.arguments import Inputs
 from ..simplify.outcomes import recording
 from . import budget as budgets
-from .causes import Cause, cause_of_cast, cause_of_copy, operator_of
+from .causes import LOOP_CAST, Cause, cause_of_cast, cause_of_copy, is_from_a_loop, operator_of
 from .counting import Counts, conversions, count_for_tvm, is_copy
 from .dot import byte_size, draw, name_of, printable
 from .quantized import left_in_float, requantizations
@@ -132,6 +133,9 @@ def _copies(plan: LayoutPlan) -> Iterator[Remaining]:
 def _casts(plan: CastPlan) -> Iterator[Remaining]:
     for cast in plan.casts():
         yield _remaining(cast.value, cause_of_cast(plan, cast))
+    for step, node in plan.nodes.items():
+        if node.role is Role.WIDENS and is_from_a_loop(plan.graph, step.operands[0].value):
+            yield _remaining(step.results[0], LOOP_CAST)
 
 
 def _as_made(planned: list[Remaining], made: dict[relax.Var, int], other: Cause) -> list[Remaining]:
