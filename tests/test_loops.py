@@ -179,7 +179,7 @@ def test_work_leaves_the_step_unless_it_may_fail():
 
 
 def recurrence(shape, update="new = Tanh (sum)"):
-    """It has a state, a scanned input, a fixed input, an output, and a weight that needs folding."""
+    """With a state, a scanned and a fixed input, an output, and a weight that needs folding."""
     dims, channels = ",".join(map(str, shape)), shape[1]
     step = f"""x = Gather (xs, STEP) a = Conv <pads = [1,1,1,1]> (h, turned) b = Conv (x, u)
         c = Conv (z, u) sum = Sum (a, b, c) {update} out = Identity (new)"""
