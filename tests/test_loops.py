@@ -7,8 +7,9 @@ import pytest
 import tvm
 from compiling import UNOPTIMIZED
 from onnx_models import graph, run_in_onnxruntime
-from support import assert_close, run
+from support import NHWC, assert_close, run
 from tvm import relax
+from tvm.relax.transform import ConvertLayout, ToMixedPrecision
 
 import tvm_layout_ext as tle
 from tvm_layout_ext import pipeline
@@ -72,7 +73,8 @@ def test_decoding_until_an_end_token_with_a_cache_that_grows():
     step = """row = Gather (table, token) all = Concat <axis = 0> (keys, row) t = Transpose (all)
         s = MatMul (row, t) p = Softmax (s) v = MatMul (p, all) sum = Add (v, row)
         logits = MatMul (sum, w) next = ArgMax <axis = 1, keepdims = 0> (logits)
-        ends = Equal (next, zero) more = Not (ends) GOES_ON = Squeeze (more) out = Identity (next)"""
+        ends = Equal (next, zero) more = Not (ends) GOES_ON = Squeeze (more)
+        out = Identity (next)"""
     state = ["int64[1] token", "float[?,6] keys"]
     gives = ["int64[1] next", "float[?,6] all", "int64[1] out"]
     decoding = loop("last, cache, tokens", ["first", "past"], state, gives, step, "most")
@@ -172,7 +174,8 @@ def test_a_state_whose_rank_changes_needs_counted_steps():
 
 
 def test_work_leaves_the_step_unless_it_may_fail():
-    step = "a = MatMul (x, w) b = Gather (x, k) q = Div (k, k) c = Gather (x, q) new = Sum (h, a, b, c)"
+    step = """a = MatMul (x, w) b = Gather (x, k) q = Div (k, k) c = Gather (x, q)
+        new = Sum (h, a, b, c)"""
     nodes = loop("y", ["x"], ["float[3] h"], ["float[3] new"], step)
     mod = tle.optimize(tle.load(net("float[3] x, int64 n, int64 k", "y", nodes, w=noise(3, 3))))
     assert [len(in_steps(mod, name)) for name in ("matmul", "take", "divide")] == [0, 2, 1]
@@ -224,6 +227,12 @@ def test_the_state_stays_narrow_from_step_to_step():
     assert tensor(only.carried[2]).dtype == "float16"
     assert not casts_in_steps(narrow)
     assert_close(run(narrow, *inputs), want, 1e-2)
+
+
+def test_tvms_own_passes_take_a_loop():
+    mod = relax.get_pipeline("zero")(ToMixedPrecision()(ConvertLayout(NHWC)(counted(99))))
+    assert relax.analysis.check_well_formed(mod)
+    assert_close(run(mod, np.float32([1, -2]))[:1], [np.float32([-1, 2])])
 
 
 def test_a_state_that_is_summed_over_the_steps_stays_wide():

@@ -1,5 +1,6 @@
 """Walks over a module's bindings, for the passes that look at one call at a time."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import tvm
@@ -133,3 +134,25 @@ def with_variables(
 ) -> relax.Function:
     """With variables or global names replaced. `structural_map` may fail on that in TVM 0.26."""
     return _Replacing(mod, new).visit_expr(func) if new else func
+
+
+def set_apart(
+    mod: tvm.IRModule, func: relax.Function, is_chosen: Callable[[relax.Binding], bool]
+) -> relax.Function:
+    """With the chosen bindings between dataflow blocks."""
+
+    def split(block: relax.BindingBlock) -> list[relax.BindingBlock]:
+        runs = itertools.groupby(block.bindings, is_chosen)
+        return [(relax.BindingBlock if chosen else type(block))(list(run)) for chosen, run in runs]
+
+    def scope(body: relax.SeqExpr) -> relax.SeqExpr:
+        return relax.SeqExpr([part for block in body.blocks for part in split(block)], body.body)
+
+    outputs: set[relax.Var] = set()
+    blocks = (b for body in scopes(func) for b in body.blocks if isinstance(b, relax.DataflowBlock))
+    for part in (part for block in blocks for part in split(block)):
+        defined = {binding.var for binding in part.bindings}
+        read = {var for b in part.bindings for var in relax.analysis.free_vars(b.value)}
+        outputs |= read - defined if isinstance(part, relax.DataflowBlock) else read | defined
+    new = {v: relax.Var(v.name, v.ty) for v in outputs if isinstance(v, relax.DataflowVar)}
+    return relax.BlockBuilder(mod).normalize(map_scopes(with_variables(mod, func, new), scope))

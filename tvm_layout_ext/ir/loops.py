@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 import tvm
 from tvm import relax
 
-from .bindings import all_bindings, functions, map_scopes, scopes
+from .bindings import all_bindings, functions, map_scopes, scopes, set_apart, updated
 from .drivers import PART_OF_A_LOOP, driver, is_driver
 
 
@@ -121,6 +121,20 @@ def loops_in(mod: tvm.IRModule) -> dict[relax.Var, Loop]:
         for block in body.blocks
         for call, cast in _sites(block)
     }
+
+
+def with_edges_apart(mod: tvm.IRModule) -> tvm.IRModule:
+    """In a dataflow block, TVM's ConvertLayout and ToMixedPrecision take only tuples of tensors."""
+
+    def is_at_an_edge(binding: relax.Binding) -> bool:
+        value = binding.value
+        whole = value.tuple_value if isinstance(value, relax.TupleGetItem) else value
+        fields = getattr(whole.ty, "fields", ())
+        is_mixed = any(isinstance(ty, relax.ShapeType) for ty in fields)
+        return is_mixed or isinstance(whole.ty, relax.AnyType)
+
+    found = functions(mod) if has_loops(mod) else ()
+    return updated(mod, {name: set_apart(mod, func, is_at_an_edge) for name, func in found})
 
 
 def map_loops(

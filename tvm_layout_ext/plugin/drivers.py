@@ -15,6 +15,7 @@ from tvm import relax
 
 from ..compat import Constant
 from ..ir.bindings import functions, map_scopes, updated, with_value
+from ..ir.loops import with_edges_apart
 from ..ir.names import with_identifiers
 from ..ir.tensor import op_name, tensors
 from ..precision.nodes import policy_of
@@ -81,6 +82,7 @@ def _loses_its_layout(cast: relax.MatchCast) -> bool:
 
 
 def _convert_layout(convert: Pass, mod: tvm.IRModule) -> tvm.IRModule:
+    mod = with_edges_apart(mod)
     # A match_cast with extents keeps a permuted layout, which saves copies. But the pass raises on
     # a blocked one, and forgets an operand that it retyped. Only running it tells if either occurs.
     with contextlib.suppress(tvm.error.InternalError):
@@ -146,7 +148,7 @@ def _to_mixed_precision(narrow: Pass, mod: tvm.IRModule) -> tvm.IRModule:
         else:
             yield with_value(binding, _map_operands(value, lambda x: unchanged.get(x, x)))
 
-    narrowed = narrow(_edited(mod, add))
+    narrowed = narrow(_edited(with_edges_apart(mod), add))
     return _edited(narrowed, remove) if aliases else narrowed
 
 

@@ -12,6 +12,7 @@ from tvm import relax
 
 from ..ir.bindings import all_bindings, functions, map_scopes
 from ..ir.graph import Graph, weights_of
+from ..ir.loops import with_edges_apart
 from ..ir.tensor import op_name, permutation, tensor
 from ..layout.plan import size
 from ..layout.requests import Requests
@@ -91,6 +92,7 @@ def prepare_as_tvm_would(mod: tvm.IRModule) -> tvm.IRModule:
         relax.transform.CanonicalizeBindings(),
         fold_constants,
         relax.transform.DeadCodeElimination(),
+        with_edges_apart,
     ):
         mod = step(mod)
     return mod
