@@ -37,16 +37,18 @@ def _power_of_two(exponent: Expr) -> Expr:
 def _exp_of(x: Expr, scale: Callable[[Expr, Expr], Expr]) -> Expr:
     """exp(x) = exp(r) * 2**n with |r| <= ln(2)/2, where Taylor's series is within 2e-7."""
 
-    def reduced(n: Expr) -> Expr:
+    def reduced(exponent: Expr) -> Expr:
+        return scale(let(exponent.astype("float32"), series), exponent)
+
+    def series(n: Expr) -> Expr:
         # ln(2) in two parts, the first of which multiplies exactly.
         high = 355 / 512
         r = n * _f32(high - math.log(2)) + (n * _f32(-high) + x)
-        series = let(r, lambda r: _polynomial(r, [1 / math.factorial(k) for k in range(7)]))
-        # LLVM leaves the integer of a NaN undefined, and with it the whole result.
-        whole = tirx.Select(n > _f32(-200), n, _f32(-200)).astype("int32")
-        return let(whole, lambda exponent: scale(series, exponent))
+        return let(r, lambda r: _polynomial(r, [1 / math.factorial(k) for k in range(7)]))
 
-    return let(tirx.floor(x * _f32(1 / math.log(2)) + _f32(0.5)), reduced)
+    # Added to 1.5 * 2**23, a number is rounded, and its integer stands in the last bits.
+    bits = tirx.reinterpret("int32", x * _f32(1 / math.log(2)) + _f32(1.5 * 2**23))
+    return let(bits - 0x4B400000, reduced)
 
 
 def _exp(x: Expr) -> Expr:

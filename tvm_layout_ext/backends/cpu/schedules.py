@@ -20,6 +20,7 @@ from .loops.elementwise import elementwise_loops
 from .loops.groups import GroupLoops
 from .loops.product import ProductLoops
 from .loops.reduction import reduction_loops, runs_along
+from .loops.rows import row_by_row
 from .loops.winograd import WinogradLoops
 from .machine import Machine
 from .recognize import recognize_product
@@ -113,8 +114,13 @@ class NestRule(dlight.ScheduleRule):
         loops = (
             _loops(nest, product, machine) for nest, product in zip(nests, products, strict=True)
         )
-        body = emit.sequence(next(loops) if isinstance(item, Nest) else item for item in items)
-        root, used = func.body.block, variables(body)
+        root, body = func.body.block, None
+        if len(nests) == len(items) and {"elementwise", "reduction"}.issuperset(kinds):
+            temporaries, lanes = set(root.alloc_buffers), machine.lanes("float32")
+            body = row_by_row(nests, temporaries, lanes, lambda n: _loops(n, None, machine))
+        if body is None:
+            body = emit.sequence(next(loops) if isinstance(x, Nest) else x for x in items)
+        used = variables(body)
         buffers = [buffer for buffer in root.alloc_buffers if buffer in used]
         # A statement that is left as it was would need its temporaries as they were.
         if not variables([item for item in items if not isinstance(item, Nest)]).isdisjoint(
