@@ -119,7 +119,7 @@ def awkward_products(name):
             matmul(g, name, 37, 80 * word, 2080, is_free=True),  # a weight that is streamed
             convolution(g, name, (2, 5, 7, 16 * word), (3, 3), 48, padding=1),
             convolution(
-                g, name, (1, 9, 37, 40 * word), (2, 2), 32, strides=2, dilation=2, groups=2
+                g, name, (1, 9, 37, 40 * word), (2, 2), 60, strides=2, dilation=2, groups=2
             ),
             convolution(g, name, (2, 4, 22, 24 * word), (2, 3), 16, free),
         ]

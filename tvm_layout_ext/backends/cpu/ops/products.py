@@ -11,7 +11,7 @@ from tvm.ir import Expr
 from ....compat import Constant
 from ....errors import Decline
 from ....ir.constants import from_numpy, to_numpy
-from ....ir.extents import Extent, equals, fixed, simplify, size_hint
+from ....ir.extents import Extent, fixed, simplify, size_hint
 from ....ir.operators import CONVOLUTIONS, windows
 from ....ir.tensor import op_name, tensor
 from ....plugin.lowering.convolution import convolve
@@ -118,8 +118,9 @@ def _sizes(call: relax.Call, weight: np.ndarray) -> Sizes:
     """Of a convolution. Pixels are evenly spaced beyond one line only if its window is one."""
     pixels, window = tensor(call).shape[:-1], windows(call.attrs).values()
     is_pointwise = math.prod(weight.shape[:-2]) == 1 and all(w.stride == 1 for w in window)
-    length, stride = even_run(_summed_axes(call, weight))
-    rows, run = math.prod(pixels), fixed(length) if equals(stride, 1) else 1
+    # The taps of a single channel lie apart once that channel is part of a concat.
+    run = fixed(even_run(_summed_axes(call, weight))[0]) if weight.shape[-2] > 1 else 1
+    rows = math.prod(pixels)
     runs, columns = math.prod(weight.shape[:-1]) // run, weight.shape[-1] // call.attrs.groups
     return Sizes(rows, columns, runs, run, rows if is_pointwise else pixels[-1])
 
