@@ -14,6 +14,7 @@ import tvm
 from tvm import relax
 
 from ..ir.bindings import all_bindings, functions
+from ..ir.loops import loops_in
 from ..ir.operators import PRODUCTS
 from ..ir.tensor import op_name
 from ..precision.quantized import QUANTIZE, format_of
@@ -31,6 +32,8 @@ def region_ends(mod: tvm.IRModule) -> tuple[dict[str, relax.Var], bool]:
     bindings = (binding for _, func in functions(mod) for binding in all_bindings(func))
     ends = [binding.var for binding in bindings if op_name(binding.value) == QUANTIZE]
     counts = collections.Counter(var.name for var in ends)
+    # One in a loop has other bytes in each step.
+    counts.update(b.var.name for loop in loops_in(mod).values() for b in all_bindings(loop.step))
     named = {var.name: var for var in ends if counts[var.name] == 1 and format_of(var).is_byte}
     return named, len(named) == len(ends)
 
