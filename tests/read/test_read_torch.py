@@ -423,6 +423,20 @@ def test_a_branch(tmp_path):
     check(tmp_path, net, torch.ones(3, 2), -torch.ones(5, 2), free=[0])
 
 
+def test_loops(tmp_path):
+    from torch._higher_order_ops import scan, while_loop
+
+    def recur(x, layer):
+        start = torch.tensor(0), x[0].clone()
+        count, h = while_loop(
+            lambda _, h: h.sum() < 99, lambda i, h: (i + 1, h.abs() * 2 + 1), start
+        )
+        return count, *scan(lambda h, row: (torch.tanh(layer(h) + row), h * 2), h, x, reverse=True)
+
+    net = Net(recur, nn.Linear(2, 2)).requires_grad_(False)
+    check(tmp_path, net, torch.rand(3, 2), torch.rand(5, 2) + 99, free=[0])
+
+
 def test_a_stock_language_model_with_tied_weights(tmp_path):
     transformers = pytest.importorskip("transformers")
     sizes = {

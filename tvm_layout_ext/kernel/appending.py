@@ -102,8 +102,11 @@ def _writer(piece: Tensor, axis: int) -> tirx.PrimFunc:
     ]
     copy = emit.store(store, place, emit.load(new, axes))
     block = Block(iterators, region(new, axes), region(store, place), "append", copy)
-    loops = emit.loops(shape, lambda at: BlockRealize(at, True, block))
-    root = BlockRealize([], True, Block([], [], [], "root", loops))
+    indices = [fresh("i") for _ in shape]
+    body = BlockRealize(indices, True, block)
+    for i, n in zip(indices[::-1], shape[::-1], strict=True):  # TVM's schedules want unit loops too
+        body = tirx.For(i, int64(0), n, emit.Kind.SERIAL, body)
+    root = BlockRealize([], True, Block([], [], [], "root", body))
     return tirx.PrimFunc([store, new, offset], root).with_attr({**UNFUSED, "s_tir": True})
 
 
