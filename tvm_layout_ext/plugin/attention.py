@@ -8,6 +8,9 @@ import tvm
 from tvm import relax, tirx
 from tvm.relax import op
 
+from ..ir.extents import fixed
+from ..ir.tensor import tensor
+
 MASKED_ATTENTION = "relax.layout_ext.masked_attention"
 
 
@@ -25,9 +28,17 @@ def _infer_type(call: relax.Call, _: relax.BlockBuilder) -> relax.Type:
     return relax.TensorType([*list(q.shape.values)[:3], v.shape.values[3]], q.dtype, q.vdevice)
 
 
-def _lower(_: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+def for_each_query(q: relax.Expr, x: relax.Expr) -> relax.Expr:
+    """Keys or values, with each head repeated for the group of queries that shares it."""
+    heads, shared = (tensor(each).shape[2] for each in (q, x))
+    is_grouped = isinstance(heads, int) and isinstance(shared, int) and heads > shared > 0
+    return op.repeat(x, fixed(heads) // fixed(shared), 2) if is_grouped else x
+
+
+def _lower(bb: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
     *floats, kept = call.args
     q, k, v, bias = (x if x.ty.dtype == "float32" else x.astype("float32") for x in floats)
+    k, v = (for_each_query(*map(bb.normalize, (q, x))) for x in (k, v))
     by_head = [0, 2, 1, 3]
     scores = op.matmul(op.permute_dims(q, by_head), op.permute_dims(k, [0, 2, 3, 1]))
     scores = scores * relax.const(call.attrs.scale.value, "float32")

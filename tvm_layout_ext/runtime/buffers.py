@@ -18,7 +18,7 @@ def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
 
 
-def _can_share(array: np.ndarray) -> bool:
+def can_share(array: np.ndarray) -> bool:
     flags = array.flags  # DLPack takes no read-only array
     return flags.c_contiguous and flags.writeable and not array.ctypes.data % _ALIGNMENT
 
@@ -45,7 +45,7 @@ class InputBuffer:
         # NumPy's DLPack knows no type of ml_dtypes, and gives an empty array odd strides.
         if array.dtype.isbuiltin == 2 or not array.size:
             return tvm.runtime.tensor(np.asarray(array, order="C"))
-        if array.nbytes >= _LEAST_SHARED_BYTES and self._may_share and _can_share(array):
+        if array.nbytes >= _LEAST_SHARED_BYTES and self._may_share and can_share(array):
             return tvm_ffi.from_dlpack(array)
         if array.shape != self._array.shape or array.dtype != self._array.dtype:
             fresh = _aligned_empty(array.shape, array.dtype)

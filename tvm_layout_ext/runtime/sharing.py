@@ -16,8 +16,14 @@ from .runner import entry_name
 # The library's function. It returns JSON, and another meaning would get another name.
 _KEY = "layout_ext_sharing"
 _IN_PLACE = {"relax.call_tir_inplace", "relax.call_inplace_packed"}
+# The attribute of a function that writes into its inputs, as in `Sharing.caches`.
+CACHES = "layout_ext.caches"
 # The indices that lead to one tensor in nested tuples.
 _Path = tuple[int, ...]
+
+
+def in_place_name(entry: str) -> str:
+    return f"layout_ext_{entry}_in_place"
 
 
 def _leaves(ty: relax.Type) -> dict[_Path, relax.Type]:
@@ -74,6 +80,8 @@ class Sharing:
     only_reads_inputs: bool = False
     # Allocated by the run: neither an input, nor a constant, nor another output.
     fresh_outputs: tuple[int, ...] = ()
+    # Pairs of an input and an output. The entry has a twin that writes each output into its input.
+    caches: tuple[tuple[int, ...], ...] = ()
 
     @staticmethod
     def of_module(
@@ -90,7 +98,9 @@ class Sharing:
             for index, storages in enumerate(outputs)
             if all(storage is not None and uses[storage] == 1 for storage in storages)
         ]
-        return Sharing(used.isdisjoint(_IN_PLACE), tuple(fresh))
+        twins = (f for name, f in functions(lowered) if name.name_hint == in_place_name(entry))
+        caches = tuple(tuple(map(int, pair)) for twin in twins for pair in twin.attrs[CACHES])
+        return Sharing(used.isdisjoint(_IN_PLACE), tuple(fresh), caches)
 
     def compiled_into(self, lowered: tvm.IRModule) -> tvm.IRModule:
         builder = relax.BlockBuilder(lowered.clone())
@@ -103,4 +113,5 @@ class Sharing:
         if not library["has_function"](_KEY):
             return Sharing()
         fields = json.loads(str(machine[_KEY]()))
-        return Sharing(fields["only_reads_inputs"], tuple(fields["fresh_outputs"]))
+        caches = tuple(map(tuple, fields.get("caches", ())))
+        return Sharing(fields["only_reads_inputs"], tuple(fields["fresh_outputs"]), caches)

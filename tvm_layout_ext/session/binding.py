@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 
 from ..errors import UserError
 from ..runtime.arguments import Argument, describe, require_known
+from ..runtime.buffers import can_share
 
 # By their numbers in ONNX's TensorProto.
 _ELEMENT_TYPES = """void float32 uint8 int8 uint16 int16 int32 int64 str bool float16 float64
@@ -80,6 +81,10 @@ def _memory(element_type: Any, shape: Sequence[int], address: int) -> OrtValue:
     return OrtValue(np.frombuffer(memoryview(memory), dtype).reshape(shape))
 
 
+def _memory_of(bound: Any) -> np.ndarray:
+    return _memory(bound.element_type(), bound.shape(), bound.data_ptr()).numpy()
+
+
 class IOBinding:
     def __init__(self, inputs: Sequence[str], outputs: Sequence[str]) -> None:
         self._input_names, self._output_names = inputs, outputs
@@ -132,19 +137,33 @@ class IOBinding:
         else:
             self.bind_ortvalue_output(name, _memory(element_type, shape, buffer_ptr))
 
-    def deliver(self, arrays: Sequence[np.ndarray]) -> None:
-        """Takes a run's results, one for each of `outputs`."""
+    def shares(self, inputs: Mapping[str, str]) -> bool:
+        """Whether each of these outputs is bound to its input, in memory that kernels can write."""
+        addresses = set()
+        for output, name in inputs.items():
+            if (bound := self.outputs.get(output)) is None:
+                return False
+            value, memory = self.inputs[name], _memory_of(bound)
+            given = np.asarray(value.numpy() if hasattr(value, "numpy") else value)
+            is_same = describe(given) == describe(memory) and given.ctypes.data == bound.data_ptr()
+            if not (is_same and given.size and can_share(given)):
+                return False
+            addresses.add(bound.data_ptr())
+        return len(addresses) == len(inputs)
+
+    def deliver(self, arrays: Mapping[str, np.ndarray]) -> None:
+        """Takes a run's results. Those that it lacks were written in place."""
         self._results = {}
-        for (name, bound), array in zip(self.outputs.items(), arrays, strict=True):
-            if bound is not None:
-                memory = _memory(bound.element_type(), bound.shape(), bound.data_ptr()).numpy()
+        for name, bound in self.outputs.items():
+            if bound is not None and name in arrays:
+                memory, array = _memory_of(bound), arrays[name]
                 if (memory.shape, memory.dtype) != (array.shape, array.dtype):
                     raise UserError(
                         f"the output {name!r} is {describe(array)}, but is bound to "
                         f"{describe(memory)}. Bind it to memory that fits, or to none."
                     )
                 memory[...] = array
-            self._results[name] = OrtValue(array) if bound is None else bound
+            self._results[name] = OrtValue(arrays[name]) if bound is None else bound
 
     def get_outputs(self) -> list[Any]:
         return list(self._results.values())

@@ -1,5 +1,6 @@
 """`Session`: a compiled model that is called as ONNX Runtime's InferenceSession is."""
 
+import contextlib
 import copy
 import inspect
 import os
@@ -241,7 +242,19 @@ class Session:
     def run_with_iobinding(self, iobinding: IOBinding, run_options: object = None) -> None:
         if not iobinding.outputs:
             raise UserError("no output is bound. Call bind_output for each that you want.")
-        iobinding.deliver(self.run(list(iobinding.outputs), iobinding.inputs, run_options))
+        model, inputs, names = self._model, iobinding.inputs, list(iobinding.outputs)
+        caches = {self._output_names[o]: self._input_names[i] for i, o in model.caches}
+        if run_options is not None:
+            options.check_run_options(run_options)
+        if caches and inputs.keys() == set(self._input_names) and iobinding.shares(caches):
+            others = [name for name in names if name not in caches]
+            # If it fails, the usual run says why, or serves the unusual sizes.
+            with contextlib.suppress(UserError):
+                values = in_order(inputs, model.interface.inputs)
+                results = model.run(values, self._indices(others), self._threads, in_place=True)
+                return iobinding.deliver(dict(zip(others, results, strict=True)))
+        results = self.run(names, inputs, run_options)
+        return iobinding.deliver(dict(zip(names, results, strict=True)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the library, which opens without compiling. Linking it needs a C++ compiler."""

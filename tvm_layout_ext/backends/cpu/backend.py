@@ -9,7 +9,7 @@ from .rewrites.narrowing import narrow_weights
 from .rewrites.quantized import sum_in_integers
 from .rewrites.weights import read_weights_in_place
 from .rewrites.widening import widen
-from .stages import code, fusion, joins, legalization, memory, operands, scheduling, views
+from .stages import code, fusion, in_place, joins, legalization, memory, operands, scheduling, views
 
 CPU = Backend(
     name="cpu",
@@ -31,6 +31,7 @@ CPU = Backend(
         Lowering("views", "turning reshapes into views", views.reshapes_as_views),
         Lowering("joins", "joining in place", joins.join_in_place),
         Lowering("schedule", "scheduling", scheduling.schedule),
+        Lowering("in_place", "writing caches in place", in_place.add_twins),
         Lowering("memory", "planning memory", memory.plan_memory),
         Lowering("program", "writing the program", code.lower_for_virtual_machine),
     ],

@@ -9,7 +9,9 @@ from tvm.ir import Expr
 
 from ...compat import attribute_values, replace_attrs
 from ...ir.extents import int64
+from ...ir.tensor import tensor
 from ...kernel.stages import UNFUSED
+from ..attention import for_each_query
 from .named_axes import relayout
 
 _FLOAT16_MAX = float(np.finfo("float16").max)
@@ -98,7 +100,11 @@ def lower_pad(
 def lower_attention(
     stock: Callable[..., relax.Expr], bb: relax.BlockBuilder, call: relax.Call
 ) -> relax.Expr:
-    """TVM's kernel keeps the scores, and sums, in the 16 bits of its operands."""
+    """TVM's kernel keeps the scores, and sums, in the 16 bits of its operands. It also takes
+    grouped heads of keys for as many as the queries have."""
+    q, k, v, *bias = call.args
+    if tensor(k).has_shape and not for_each_query(q, k).same_as(k):
+        return relax.Call(call.op, [q, *(for_each_query(q, x) for x in (k, v)), *bias], call.attrs)
     if call.ty.dtype not in ("float16", "bfloat16"):
         return stock(bb, call)
     wide = relax.Call(call.op, [relax.op.astype(x, "float32") for x in call.args], call.attrs)

@@ -1,12 +1,13 @@
 """A cache of keys or values, as `[batch, head, slot, feature]`."""
 
+import tvm_ffi
 from tvm.relax import Expr, op
 
-from ...ir.extents import Extent
+from ...ir.extents import Extent, equal, shape_expr
 from ...plugin.ops.cache import call as write_cache
 from ...simplify.builder import Builder
 from . import moving
-from .values import emit, shape_of
+from .values import arange, emit, scalar, shape_of
 
 
 def gathered(graph: Builder, cache: Expr, slots: Expr) -> Expr:
@@ -16,9 +17,22 @@ def gathered(graph: Builder, cache: Expr, slots: Expr) -> Expr:
     return emit(graph, op.gather_nd(cache, indices, batch_dims=2))
 
 
-def written(graph: Builder, past: Expr | None, new: Expr, starts: Expr, length: Extent) -> Expr:
+def written(
+    graph: Builder,
+    past: Expr | None,
+    new: Expr,
+    starts: Expr,
+    length: Extent,
+    used: Extent | None = None,
+) -> Expr:
     """See `write_cache`. Without a past, the starts are zero."""
-    batch, heads, _, features = shape_of(new)
-    if past is not None:
-        past = moving.full(graph, [batch, heads, shape_of(past)[2], features], past)
-    return emit(graph, write_cache(new if past is None else past, new, starts, length))
+    past, new = emit(graph, new if past is None else past), emit(graph, new)
+    for axis, what in (0, "batch"), (1, "heads"), (3, "head size"):
+        fits = equal(shape_of(past)[axis], shape_of(new)[axis])
+        graph.assert_that(fits, f"the cache and the new keys or values differ in their {what}")
+    used = length if used is None else used
+    sizes = graph.once(
+        (written, tvm_ffi.structural_hash(shape_expr([length, used]))),
+        lambda: (arange(graph, length), scalar(graph, used)),
+    )
+    return emit(graph, write_cache(past, new, starts, *sizes))

@@ -19,6 +19,7 @@ from ...plugin.attention import masked_attention
 from ...precision import ranges
 from ..builder import Builder
 from ..patterns import Op, replaces, require
+from .repeats import first_alike, without_repeats
 
 # More than any model applies. The search for the product ends here, however long a chain is.
 _MOST_MASKS = _MOST_FACTORS = 6
@@ -216,16 +217,17 @@ def attention(
         require(isinstance(keys, int | tvm.ir.Var), "TVM cannot lower it for a derived length")
     shape = operands[4].shape
     masking = [_for_each_key(graph, mask, shape) for mask in _combined(graph, masks, shape)]
-    heads = (
-        _by_position(graph, q),
-        _by_position(graph, k, is_transposed=True),
-        _by_position(graph, v),
-    )
+    masking = [first_alike(graph, mask) for mask in masking]
+    once = None if is_for_plain_tvm else without_repeats(graph, k, v)
+    k, v = once or (k, v)
+    heads = _by_position(graph, q), _by_position(graph, k, not once), _by_position(graph, v)
     heads = tuple(map(graph.emit, heads))
     fused = masked_attention if len(masking) == 2 else op.nn.attention
     y = graph.emit(fused(*heads, *masking, scale=tirx.FloatImm("float32", scale)))
     if is_safe:  # weights of zero give zero, unless a value is not finite
-        y = op.where(op.isnan(y), op.mean(heads[2] - heads[2], 1, keepdims=True), y)
+        zeros = _by_position(graph, graph.emit(op.mean(v - v, -2, keepdims=True)))
+        zeros = op.repeat(zeros, fixed[0] // tensor(v).shape[1], 2) if once else zeros
+        y = op.where(op.isnan(y), zeros, y)
     if rank == 3:
         return op.squeeze(y, 2)
     if rank > 4:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from tvm import tirx
 from tvm.ir import Expr, Var
 
-from ....ir.extents import Extent, equals, fixed, int64
+from ....ir.extents import Extent, fixed, int64
 from ....kernel import emit
 from ....kernel.addresses import offset_of, read, write
 from ....kernel.formulas import let
@@ -17,6 +17,8 @@ from ....kernel.stages import shape_of
 from ....kernel.vector_math import exp_of_negative
 from ..machine import Machine
 from ..microkernels import Microkernel, Tile
+from .heads import Heads, broadcast_element
+from .hidden_keys import Span, visible_keys
 from .tile import Place, Rows, TileProduct, prefetch_lines
 from .transposition import overlapping, side_within, transpose
 
@@ -28,24 +30,27 @@ def _f32(value: float) -> Expr:
 
 
 class AttentionLoops:
-    """Buffers are `[batch, position, head, feature]`, and then up to two masks.
+    """The queries are `[batch, position, head, feature]`. There are up to two masks.
 
     Those are `[batch, head, key, query]`: a bias, and one that is zero where a score is dropped.
     """
 
     def __init__(
         self,
-        buffers: Sequence[Var],
+        q: Var,
+        k: Heads,
+        v: Heads,
+        masks: Sequence[Var],
         output: Var,
         scale: float,
         kernel: Microkernel,
         tile: Tile,
         machine: Machine,
     ) -> None:
-        (self.q, self.k, self.v, *self.masks), self.output = buffers, output
+        self.q, self.k, self.v, self.masks, self.output = q, k, v, masks, output
         self.scale, self.kernel, self.tile = scale, kernel, tile
         self.batch, self.queries, self.heads, self.features = shape_of(self.q)
-        _, self.keys, self.shared_heads, self.values = shape_of(self.v)
+        self.keys, self.shared_heads, self.values = v.length, v.count, v.features
         height, width = tile
         self.fetches_ahead = not isinstance(self.keys, int) or machine.outgrows_cache(
             self.keys * self.shared_heads * (self.features + self.values) * 4
@@ -107,34 +112,47 @@ class AttentionLoops:
 
             return transpose(side, row, keep)
 
-        def one_block(index: Expr) -> tirx.Stmt:
-            start = index * self.block
-            return emit.named(
-                [tirx.min(self.keys - start, self.block)],
-                lambda n: self._block(b, head, first, start, n[0]),
-            )
-
         return emit.sequence(
             [
                 *map(emit.allocate, self.scratch),
                 self._squares(width, self.features, pack),
                 self._across(begin),
                 emit.loop(self.value_tiles * self.tile.rows, clear),
-                emit.loop((self.keys + self.block - 1) // self.block, one_block),
+                self._all_keys(b, head, first),
                 self._across(invert),
                 self._squares(count, self.values, finish),
             ]
         )
 
+    def _all_keys(self, b: Expr, head: Expr, first: Expr) -> tirx.Stmt:
+        width, shared = self.tile.columns, head // (self.heads // self.shared_heads)
+
+        def between(start: Extent, end: Extent) -> tirx.Stmt:
+            def one_block(index: Expr) -> tirx.Stmt:
+                own = start + index * self.block
+                span = [own, tirx.min(end - own, self.block)]
+                return emit.named(span, lambda at: self._block(b, head, first, *at))
+
+            return emit.loop((end - start + self.block - 1) // self.block, one_block)
+
+        def bias(key: Expr, c: Expr) -> Expr:
+            return broadcast_element(self.masks[0], b, head, key, first + c)
+
+        def of_key(key: Expr) -> list[Span]:
+            return [(Place(x.buffer, x.row(b, shared, key)), x.features) for x in (self.k, self.v)]
+
+        if not self.masks or (isinstance(self.keys, int) and self.keys <= width):
+            return between(0, self.keys)
+        of_strip = [(Place(self.packed), self.k.features * width), (Place(self.largest), width)]
+        return visible_keys(self.keys, width, self.kernel.lanes, bias, of_strip, of_key, between)
+
     def _block(self, b: Expr, head: Expr, first: Expr, start: Expr, keys: Expr) -> tirx.Stmt:
         (height, width), shared = self.tile, head // (self.heads // self.shared_heads)
 
-        def of_key(key: Extent, features: Extent) -> Expr:
-            return ((b * self.keys + key) * self.shared_heads + shared) * features
-
         def score(t: Expr) -> tirx.Stmt:
             rows = Rows(
-                self.k, lambda r: of_key(start + tirx.min(t * height + r, keys - 1), self.features)
+                self.k.buffer,
+                lambda r: self.k.row(b, shared, start + tirx.min(t * height + r, keys - 1)),
             )
             return TileProduct(
                 self.kernel,
@@ -148,9 +166,9 @@ class AttentionLoops:
 
         def blend(t: Expr) -> tirx.Stmt:
             rows = Rows(
-                self.v,
-                lambda r: of_key(start, self.values) + tirx.min(t * height + r, self.values - 1),
-                stride=self.shared_heads * self.values,
+                self.v.buffer,
+                lambda r: self.v.row(b, shared, start) + tirx.min(t * height + r, self.values - 1),
+                stride=self.v.stride,
             )
             return TileProduct(
                 self.kernel,
@@ -180,11 +198,7 @@ class AttentionLoops:
         )
 
     def _masked(self, score: Expr, *indices: Expr) -> Expr:
-        def element(mask: Var) -> Expr:
-            pairs = zip(indices, shape_of(mask), strict=True)
-            return emit.load(mask, [0 if equals(n, 1) else i for i, n in pairs])
-
-        bias, *kept = map(element, self.masks)
+        bias, *kept = (broadcast_element(mask, *indices) for mask in self.masks)
         return (tirx.Select(kept[0] > _f32(0), score, _f32(0)) if kept else score) + bias
 
     def _softmax(self, b: Expr, head: Expr, first: Expr, start: Expr, keys: Expr) -> tirx.Stmt:
@@ -216,10 +230,9 @@ class AttentionLoops:
         def one_key(key: Expr) -> tirx.Stmt:
             # The CPU does not foresee rows that lie so far apart.
             shared, ahead = head // (self.heads // self.shared_heads), []
-            rows = (self.v, self.values, 0), (self.k, self.features, self.block)
-            for buffer, size, later in rows if self.fetches_ahead else ():
-                row = ((b * self.keys + start + key + later) * self.shared_heads + shared) * size
-                ahead.append(prefetch_lines(Place(buffer, row), fixed(size)))
+            for heads, later in ((self.v, 0), (self.k, self.block)) if self.fetches_ahead else ():
+                row = heads.row(b, shared, start + key + later)
+                ahead.append(prefetch_lines(Place(heads.buffer, row), heads.features))
             return emit.sequence([*ahead, self._across(lambda c: exponential(key, c))])
 
         def begin(c: Expr) -> tirx.Stmt:

@@ -11,7 +11,6 @@ from ....ir.operators import CONVOLUTIONS, attribute, qualified
 from ....ir.tensor import op_name, tensor
 from ....plugin.lowering import indexing
 from ..machine import Machine
-from .attention import lower_attention
 from .groups import lower_narrow_groups
 from .lookup import lower_lookup
 from .norms import lower_norm
@@ -45,7 +44,6 @@ def _lower_convolution(
 Lowering = Callable[[Machine, relax.BlockBuilder, relax.Call], relax.Expr]
 _LOWERINGS: dict[str, Lowering] = {
     "matmul": lower_matmul,
-    "nn.attention nn.attention_bias layout_ext.masked_attention": lower_attention,
     "nn.layer_norm nn.instance_norm nn.group_norm": lower_norm,
     "multiply": _lower_scalars,
     "quantize": lower_quantize,

@@ -45,6 +45,7 @@ class _Step(NamedTuple):
     is_real: Expr | None  # for each query
     starts: Expr  # the slot of the first new key
     slots: Extent
+    read: Extent  # the slots that the queries look at
     keys: Expr  # each slot's position
     kept: Expr | None
     sees_any: Expr | None  # the window of a padded query may hold no key
@@ -79,14 +80,15 @@ def _step(graph: Builder, sizes: _Sizes, form: _Form) -> _Step:
         angles = op.where(is_prompt, op.take(op.flatten(ids), zero, 0) + order, ids)
 
     slots = ex.greatest(sizes.held, sizes.held + sizes.new if form.evicts else sizes.total)
-    starts, keys, used = first + queries - new, op.expand_dims(arange(graph, slots), 0), ends
+    read = slots if form.evicts else sizes.total
+    starts, keys, used = first + queries - new, op.expand_dims(arange(graph, read), 0), ends
     if form.evicts:
         before, after = (_evicted(graph, n, sizes.held, form.window) for n in (first, ends))
         starts, keys, used = starts - before, keys + before, ends - before
         staying = arange(graph, sizes.held) + (after - before)
         staying = emit(graph, op.minimum(staying, scalar(graph, slots) - one))
     starts, keys = emit(graph, starts), emit(graph, keys)
-    limits = [(zero, first), (zero, last), (starts, held), (used, scalar(graph, slots))]
+    limits = [(zero, first), (zero, last), (starts, held), (used, scalar(graph, read))]
     graph.assert_that(all_of(graph, [op.less_equal(*pair) for pair in limits]), _WRONG_LENGTHS)
     # That check comes last, so wrong lengths must do no harm before it.
     starts = emit(graph, op.minimum(op.maximum(starts, zero), held))
@@ -97,7 +99,7 @@ def _step(graph: Builder, sizes: _Sizes, form: _Form) -> _Step:
     kept, sees_any = all_of(graph, seen + within(own, other, form.window - 1, -1)), None
     if form.window > 0:
         sees_any = all_of(graph, within(own, final, form.window - 1, -1))
-    return _Step(emit(graph, angles), is_real, starts, slots, keys, kept, sees_any, staying)
+    return _Step(emit(graph, angles), is_real, starts, slots, read, keys, kept, sees_any, staying)
 
 
 def _heads(graph: Builder, inputs: list[Expr | None], heads: int, shared: int) -> list[Expr]:
@@ -137,8 +139,10 @@ def _cached(
         is_single = ex.equals(ex.product(shape_of(scale)), 1)
         scale = moving.reshape(graph, scale, [] if is_single else [heads, 1, features])
         new = cast(graph, op.clip(op.round(cast(graph, new, "float32") / scale), -128, 127), "int8")
-    whole = cache.written(graph, past, new, step.starts, step.slots)
+    whole = cache.written(graph, past, new, step.starts, step.slots, step.read)
     present = whole if step.staying is None else cache.gathered(graph, whole, step.staying)
+    if step.staying is None and not ex.is_spelt_alike(step.read, step.slots):
+        whole = moving.between(graph, whole, 2, 0, step.read)
     return whole if scale is None else emit(graph, cast(graph, whole, "float32") * scale), present
 
 
@@ -202,11 +206,12 @@ def group_query_attention(
         raise Decline("with do_rotary=1, it needs its tables of cosines and sines")
     q, k, v = _heads(graph, [query, key, value], num_heads, kv_num_heads)
     (total,), held = extents(graph, total_length), 0 if past_key is None else shape_of(past_key)[2]
-    if past_value is not None:  # so the pasts of all layers get one symbol for their length
-        shape = shape_of(past_value)
-        past_value = moving.full(graph, [*shape[:2], held, shape[3]], past_value)
-    sizes = _Sizes(shape_of(q)[0], shape_of(q)[1], shape_of(k)[1], held, total)
+    if past_value is not None:
+        graph.assert_that(ex.equal(shape_of(past_value)[2], held), "its two pasts differ in length")
     form = _Form(last, counts, position_ids, bool(causal), window, bool(sliding_window_cache))
+    usual = graph.once(("held", form), lambda: held)  # so that the layers share their step
+    held = usual if graph.assume(ex.equal(held, usual), "the layers' pasts differ") else held
+    sizes = _Sizes(shape_of(q)[0], shape_of(q)[1], shape_of(k)[1], held, total)
     step = graph.once(
         (tvm_ffi.structural_hash(ex.shape_expr(sizes)), form), lambda: _step(graph, sizes, form)
     )
