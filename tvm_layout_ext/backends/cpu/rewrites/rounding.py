@@ -8,14 +8,11 @@ from ....compat import Constant
 from ....errors import Decline
 from ....ir.constants import from_numpy, to_numpy
 from ....ir.tensor import op_name, tensor
-from ....plugin.ops import lookup
-from ....precision.quantized import DEQUANTIZE, QUANTIZE, is_single
+from ....precision.quantized import DEQUANTIZE, is_single
 from ....simplify.builder import Builder
 from ....simplify.patterns import Op, replaces, require, with_args
 from ....simplify.rewrites.quantized import drop_round_trip
 from .lookup import look_up_activation
-
-_ROUNDED = QUANTIZE, lookup.NAME
 
 
 def _times(graph: Builder, x: Expr, factor: np.ndarray) -> Expr:
@@ -78,24 +75,14 @@ def requantize_without_multiplying(
         return with_args(call, [_times(graph, x, values), scale, zero])
 
 
-def _is_free_to_round(graph: Builder, part: Expr) -> bool:
-    """Whether the kernel that computes its bytes, or its floats, could round them as well."""
-    call = graph.source(part)
-    if op_name(call) == DEQUANTIZE and graph.uses[part] <= 1:
-        return op_name(graph.source(call.args[0])) in _ROUNDED and graph.uses[call.args[0]] <= 1
-    return bool(op_name(call)) and graph.uses[part] <= 1
-
-
 @replaces(Op("quantize", Op("concat", "parts", named="whole"), "scale", "zero"))
 def quantize_before_joining(
     graph: Builder, call: relax.Call, parts: Expr, whole: Expr, scale: Expr, zero: Expr
 ) -> Expr:
-    """Then only bytes are joined. Parts with other readers take a kernel each, so few may have."""
+    """Then only bytes are joined, and a part's own kernel may write them in place."""
     require(is_single(scale) and is_single(zero), "it has several scales")
     require(graph.uses[whole] <= 1, "the joined floats have other readers")
     require(isinstance(parts := graph.source(parts), relax.Tuple), "its parts are not listed")
-    free = sum(_is_free_to_round(graph, part) for part in parts.fields)
-    require(2 * free >= len(parts.fields), "one kernel rounds its parts sooner")
     rounded = [graph.emit(with_args(call, [part, scale, zero])) for part in parts.fields]
     return with_args(graph.source(whole), [relax.Tuple(rounded)])
 
