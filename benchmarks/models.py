@@ -36,6 +36,9 @@ MODELS = {
     "CenterNetHead": ("nets", (1, 3, 64, 64)),
     "crop": ("onnx", (1, 3, 64, 64)),
     "resnet18_free": ("torchvision", IMAGE),  # with a free batch, height and width
+    "shufflenet_v2_x0_5_free": ("torchvision", IMAGE),
+    "mobilenet_v3_small_free": ("torchvision", IMAGE),
+    "googlenet": ("torchvision", IMAGE),
     "minilm": ("transformers", (1, 128)),
     "minilm_free": ("transformers", (1, 128)),
     "vit_small_patch16_224": ("timm", IMAGE),

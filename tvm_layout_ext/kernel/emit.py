@@ -154,6 +154,11 @@ def allocate(buffer: Var, volatile: bool = False) -> tirx.Stmt:
     return tirx.AllocBuffer(buffer, {"tirx.volatile": True} if volatile else {})
 
 
+def on_stack(buffer: Var) -> tirx.Stmt:
+    """Allocates an array of a few KiB, for which a short task cannot afford to ask TVM's pool."""
+    return tirx.AllocBuffer(buffer, {"disable_lower_builtin": tirx.IntImm("bool", 1)})
+
+
 def local(size: Extent, dtype: Any, body: Body, volatile: bool = False) -> tirx.Stmt:
     """`body` takes an array. LLVM keeps it in registers if it is under 1 KiB and its indices are
     constant. A larger one comes from TVM's pool for the thread.

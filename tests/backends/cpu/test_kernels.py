@@ -245,7 +245,8 @@ def test_only_a_dynamic_count_of_rows_gets_a_short_tile(rows, has_short_tile):
         x for x in unrolled if isinstance(x.body, tirx.BufferStore) and x.body.value.ty == "int64"
     ]
     heights = sorted(int(loop.extent) for loop in starts)
-    assert heights == [2] * has_short_tile + [loops.tile.rows]
+    assert heights == [loops.tile.rows]
+    assert loops.may_be_short == has_short_tile
 
 
 def takes_winograd(body):

@@ -4,10 +4,11 @@ import math
 from typing import NamedTuple
 
 import tvm
+from tvm import tirx
 from tvm.ir import Var
 
 from ...ir.extents import Extent, estimate_elements
-from ...kernel.emit import MOST_THREADS
+from ...kernel.emit import MOST_THREADS, when
 from ...kernel.stages import shape_of
 from .machine import Machine
 from .microkernels import Microkernel, Tile
@@ -33,6 +34,12 @@ def is_far(machine: Machine, buffer: Var) -> bool:
     shape, itemsize = shape_of(buffer), tvm.DataType(str(buffer.dtype)).itemsize
     is_fixed = all(isinstance(extent, int) for extent in shape)
     return not is_fixed or machine.outgrows_cache(math.prod(shape) * itemsize)
+
+
+def when_far(machine: Machine, buffer: Var, fetches: tirx.Stmt) -> tirx.Stmt:
+    """For a free size, the run decides whether fetching ahead is worth its instructions."""
+    size = math.prod(shape_of(buffer)) * tvm.DataType(str(buffer.dtype)).itemsize
+    return fetches if isinstance(size, int) else when([machine.outgrows_cache(size)], fetches)
 
 
 def _largest_divisor(number: int, most: int) -> int:

@@ -17,7 +17,7 @@ from ....ir.extents import Extent, equals, estimate_elements, int64, provably_eq
 from ....kernel import addresses, emit
 from ....kernel.nests import Extents, Nest
 from ....kernel.stages import find_all
-from ..blocking import block, is_far
+from ..blocking import block, is_far, when_far
 from ..descriptions import Product, even_run
 from ..machine import Machine
 from ..microkernels import choose
@@ -25,7 +25,8 @@ from .matrix import tile_product
 from .packing import pack_strip
 from .tile import Ahead, Place, Rows, TileProduct, prefetch_lines
 
-_FEW_STRIPS = 2
+_FEW_STRIPS = _FEW_ROWS = 2
+_PAGE = 4096  # in bytes. The CPU foresees a stream only within one.
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,7 @@ class ProductLoops:
             product.kernel,
             product.tile,
         )
-        self.reduced = nest.accumulation.axes
+        self.machine, self.reduced = machine, nest.accumulation.axes
         *others, self.column = nest.axes
         self.left, self.right = product.operands(nest)
         self.batch = {others[index]: nest.axes[others[index]] for index in product.batch}
@@ -155,11 +156,9 @@ class ProductLoops:
             and equals(self.runs * self.blocking.pieces * self.terms.stride, 1)
         )
         # A free batch or length is often 1, where a whole tile would be slower than the memory.
-        self.may_be_short = (
-            product.operator == "matmul"
-            and self.blocking.streams_weights
-            and not isinstance(self.count, int)
-        )
+        is_batch = sum(not equals(extent, 1) for extent in self.rows.values()) == 1
+        is_streamed = product.operator == "matmul" and self.blocking.streams_weights
+        self.may_be_short = (is_batch or is_streamed) and not isinstance(self.count, int)
         self.strip_size = self.runs * self.terms.run * self.tile.columns
         pieces, panel = self.blocking.pieces, self.blocking.panel
         self.piece, self.panel = self.run // pieces, panel or self.runs
@@ -176,15 +175,13 @@ class ProductLoops:
             *batch, group, part, strip = indices
             at = dict(zip(self.batch, batch, strict=True))
             first, end = (tirx.truncdiv(int64(n * tiles), int64(parts)) for n in (part, part + 1))
-            size = most * self.tile.rows * self.tile.columns
-            return emit.named(
+            held = most if self.panels > 1 else 1  # the tiles whose sums wait for another panel
+            sums = emit.array(held * self.tile.rows * self.tile.columns, self.kernel.total.dtype)
+            work = emit.named(
                 [first, end - first],
-                lambda share: emit.local(
-                    size,
-                    self.kernel.total.dtype,
-                    lambda sums: self._task(_Task(at, group, strip, share[0], share[1], sums)),
-                ),
+                lambda share: self._task(_Task(at, group, strip, share[0], share[1], sums)),
             )
+            return emit.sequence([(emit.allocate if held > 1 else emit.on_stack)(sums), work])
 
         extents = [*self.batch.values(), self.product.groups, parts, self.strips]
         return self.kernel.permitted(emit.threads(extents, self.nest.work, task, is_coarse=True))
@@ -243,7 +240,8 @@ class ProductLoops:
 
         weights = Place(right.buffer, right.offset + panel * self.panel_size)
         following = Place(right.buffer, weights.offset + self.panel_size)
-        streams = self.blocking.streams_weights and self.product.is_packed and height > 1
+        streams = self.blocking.streams_weights and self.product.is_packed
+        shared = Ahead(following, tile, task.tiles, self.blocking.tiles)
         return tile_product(self.kernel)(
             self.kernel,
             self.tile,
@@ -253,7 +251,7 @@ class ProductLoops:
             self.panel,
             self.piece,
             panel > 0 if self.panels > 1 else None,
-            Ahead(following, tile, task.tiles, self.blocking.tiles) if streams else None,
+            (shared if height > 1 else self._next_page(weights)) if streams else None,
             fetches_rows=self.fetches_rows,
         )
 
@@ -266,9 +264,28 @@ class ProductLoops:
             adding = tirx.IfThenElse(tile < 1, leading.statement(), later.statement())
         if not self.may_be_short:
             return adding
-        short = replace(product, tile=self.kernel.short_tile(self.tile), fetches_rows=False)
-        is_short = self.count - self._first_row(task, tile) <= short.tile.rows
-        return tirx.IfThenElse(is_short, short.statement(), adding)
+        short, left = self.kernel.short_tile(self.tile), self.count - self._first_row(task, tile)
+
+        def from_row(r: Expr) -> tirx.Stmt:
+            return replace(
+                product,
+                tile=short,
+                left=product.left._replace(row=lambda i: product.left.row(r + i)),
+                sums=Place(task.sums, product.sums.offset + r * short.columns),
+                ahead=product.ahead and self._next_page(product.right),
+                fetches_rows=False,
+            ).statement()
+
+        turns = emit.loop(left if short.rows == 1 else 1, from_row)
+        return tirx.IfThenElse(
+            left <= min(max(short.rows, _FEW_ROWS), self.tile.rows), turns, adding
+        )
+
+    def _next_page(self, weights: Place) -> Ahead:
+        """A tile that has the weights to itself waits for nothing but them."""
+        return Ahead(
+            Place(weights.buffer, weights.offset + _PAGE * 8 // self.kernel.right.bits), 0, 1, 1
+        )
 
     def _fetch_results(self, task: _Task, tile: Expr) -> tirx.Stmt:
         def row(r: Expr) -> tirx.Stmt:
@@ -278,7 +295,9 @@ class ProductLoops:
             places = (Place(loaded_buffer(x), addresses.offset_of(x)) for x in firsts)
             return emit.sequence(prefetch_lines(place, self.tile.columns) for place in places)
 
-        return emit.loop(self.tile.rows * bool(self.far), row)
+        return when_far(
+            self.machine, self.nest.buffer, emit.loop(self.tile.rows * bool(self.far), row)
+        )
 
     def _finish(self, task: _Task, tile: Expr, sums: Place) -> tirx.Stmt:
         (height, width), lanes, first = self.tile, self.kernel.lanes, self._first_row(task, tile)

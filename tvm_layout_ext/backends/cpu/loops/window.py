@@ -24,7 +24,7 @@ from ....kernel.addresses import offset_of, read, strides, write
 from ....kernel.formulas import combine, reads_memory
 from ....kernel.nests import Accumulation, Nest, without_cast
 from ....kernel.stages import find_all, split_guard, variables
-from ..blocking import is_far
+from ..blocking import is_far, when_far
 from ..machine import Machine
 from .long_sums import Carry
 from .tile import Place, prefetch_lines
@@ -66,7 +66,7 @@ def _is_linear(load: Load) -> bool:
 
 class WindowLoops:
     def __init__(self, nest: Nest, sums: Accumulation, machine: Machine) -> None:
-        self.nest, self.sums = nest, sums
+        self.nest, self.sums, self.machine = nest, sums, machine
         self.guards, self.term = without_padding(sums)
         *self.outer, self.channel = nest.axes
         self.lanes = machine.lanes(sums.term.ty)
@@ -176,7 +176,8 @@ class WindowLoops:
             return prefetch_lines(Place(loaded_buffer(load), offset_of(later)), count, level=1)
 
         taps = max(min(stride, self.taps), 1)  # the others are a neighbour's too
-        return emit.unrolled(self.height, lambda r: emit.unrolled(taps, lambda t: fetch(r, t)))
+        fetches = emit.unrolled(self.height, lambda r: emit.unrolled(taps, lambda t: fetch(r, t)))
+        return when_far(self.machine, loaded_buffer(self.far[0]), fetches)
 
     def _tile(self, at: At, tile: Expr, channel: Expr, count: int) -> tirx.Stmt:
         width = -(-count // self.lanes) * self.lanes

@@ -17,7 +17,6 @@ from ..machine import Machine
 _PIPELINE_DEPTH = 8
 # Each row of a tile holds an address, and general registers run out first.
 _MOST_ROWS = 8
-_FEWEST_ROWS = 2
 _MANY = 1024  # so many rows or columns that a partial tile at their end counts for nothing
 
 
@@ -99,7 +98,7 @@ class Microkernel:
 
     def short_tile(self, tile: Tile) -> Tile:
         """For the last rows of a dynamic count, which is often 1. It reads the same weight."""
-        return Tile(_FEWEST_ROWS, tile.columns)
+        return Tile(1, tile.columns)
 
     def pack(self, weight: np.ndarray, tile: Tile) -> np.ndarray:
         """[group, k, column] becomes [group, strip, k // depth, column of the strip, k % depth]."""

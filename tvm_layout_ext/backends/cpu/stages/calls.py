@@ -39,7 +39,8 @@ def explicit_calls(mod: tvm.IRModule) -> tvm.IRModule:
     ]
     mod = tvm.transform.Sequential(steps)(mod)
     changes = {name: map_scopes(func, _without_idle_tuples) for name, func in functions(mod)}
-    return passes.Normalize()(updated(mod, changes))
+    new = updated(mod, changes)
+    return mod if new.same_as(mod) else passes.Normalize()(new)
 
 
 def without_idle_kernels(mod: tvm.IRModule) -> tvm.IRModule:

@@ -14,6 +14,7 @@ from ....ir.bindings import functions, map_scopes, updated, with_value
 from ....runtime.threads import side_by_side
 from ..library import Executable, kernels_of, leaving_out
 from ..machine import triple
+from .calls import bindings_of
 
 _LEAST_IN_A_PART, _MOST_PARTS = 8, 8
 # These read the table of extents, where each entry is written once.
@@ -24,7 +25,7 @@ def _reading_extents_once(body: relax.SeqExpr) -> relax.SeqExpr:
     """TVM builds a shape anew for each tensor, and a scalar for each call."""
     firsts: dict[tvm_ffi.StructuralKey, relax.Var] = {}
     twins: dict[relax.Expr, relax.Var] = {}
-    bindings = [binding for block in body.blocks for binding in block.bindings]
+    bindings = bindings_of(body)
     for index, binding in enumerate(bindings):
         if not isinstance(call := binding.value, relax.Call):
             continue

@@ -22,6 +22,7 @@ from ....ir.bindings import functions, map_scopes, updated
 from ....ir.extents import Extent, int64, shape_expr, symbols
 from ....ir.tensor import op_name, tensor
 from ..library import kernels_of
+from .calls import bindings_of, explicit_calls
 
 # The end of a tensor that more than kernels get to see. Its block is its own.
 _NEVER = math.inf
@@ -80,19 +81,13 @@ def _ends(
                 ends.setdefault(arg, position)
         elif (source := _viewed(binding)) is not None:
             ends[source] = max(ends.get(source, position), ends.get(binding.var, position))
-        elif not (_allocates(binding) or _is_idle_tuple(binding, ends)):
+        elif not _allocates(binding):
             ends |= dict.fromkeys(relax.analysis.free_vars(value), _NEVER)
     return ends
 
 
 def _allocates(binding: relax.Binding) -> bool:
     return op_name(binding.value) == "relax.builtin.alloc_tensor" and tensor(binding.var).has_shape
-
-
-def _is_idle_tuple(binding: relax.Binding, used: Collection[relax.Expr]) -> bool:
-    """The results of a kernel that has several, which their readers have taken apart."""
-    is_plain = isinstance(binding, relax.VarBinding) and isinstance(binding.value, relax.Tuple)
-    return is_plain and binding.var not in used
 
 
 def _take(idle: list[_Block], size: _Size) -> _Block:
@@ -128,7 +123,7 @@ def _blocks(
 
 
 def _plan(kernels: Collection[relax.Expr], body: relax.SeqExpr) -> relax.SeqExpr:
-    bindings = [binding for block in body.blocks for binding in block.bindings]
+    bindings = bindings_of(body)
     ends = _ends(bindings, body.body, kernels)
     blocks, planned = _blocks(bindings, ends), list[relax.Binding]()
     normalize, memory = relax.BlockBuilder().normalize, relax.op.memory
@@ -152,22 +147,16 @@ def _plan(kernels: Collection[relax.Expr], body: relax.SeqExpr) -> relax.SeqExpr
         var = binding.var
         if var in blocks and isinstance(binding, relax.VarBinding) and tensor(var).has_shape:
             planned.append(relax.VarBinding(var, view(blocks[var], tvm_ffi.StructuralKey(var.ty))))
-        elif not _is_idle_tuple(binding, ends):
+        else:
             planned.append(binding)
     return relax.SeqExpr([relax.BindingBlock(planned)], body.body)
 
 
 def plan_memory(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     passes = relax.transform
-    before = [
-        passes.ToNonDataflow(),
-        passes.RemovePurityChecking(),
-        passes.CallTIRRewrite(),
-        passes.CanonicalizeBindings(),
-    ]
     after = [passes.Normalize(), passes.LowerAllocTensor(), passes.KillAfterLastUse()]
     with target:
-        mod = tvm.transform.Sequential(before)(mod)
+        mod = explicit_calls(mod)
         plan = functools.partial(_plan, kernels_of(mod))
         mod = updated(mod, {name: map_scopes(func, plan) for name, func in functions(mod)})
         return tvm.transform.Sequential(after)(mod)
