@@ -1,7 +1,7 @@
 """Time against the faster of ONNX Runtime and OpenVINO, and what compiling and running cost.
 
 python benchmarks/speed.py [--costs] [--narrow | --bfloat16] [--cpu haswell | --amx]
-                           [--chart docs/speed.svg] [MODEL ...]
+                           [--chart docs/speed.svg] [MODEL or GROUP ...]
 """
 
 import argparse
@@ -31,6 +31,16 @@ GROUPS = {
     "transformers": ["minilm", "vit_small_patch16_224", "whisper_encoder", "distilgpt2"],
     "8 bits": ["resnet18_int8", "mobilenet_v2_int8", "minilm_int8"],
 }
+# Models that no change was tuned on. They are raced when their group is named.
+HELD_OUT = {
+    "held-out-int8": [
+        "levit_128s_signed_int8",
+        "mixnet_s_signed_operator_int8",
+        "res2net50_48w_2s_int8",
+        "swin_tiny_patch4_window7_224_dynamic_int8",
+        "UNet_int8",
+    ],
+}
 IN_BFLOAT16 = {
     "bfloat16": ["resnet50", "convnext_tiny", "minilm", "vit_small_patch16_224", "whisper_encoder"]
 }
@@ -58,7 +68,7 @@ def peak_megabytes() -> float:
 
 
 def model_of(name: str, variant: str) -> str:
-    return name.removesuffix("_int8") if variant == UNQUANTIZED else name
+    return models.unquantized(name) if variant == UNQUANTIZED else name
 
 
 def target_of(options: argparse.Namespace) -> Target:
@@ -67,7 +77,9 @@ def target_of(options: argparse.Namespace) -> Target:
     return host_with_amx() if options.amx else host_target()
 
 
-def peers_of(options: argparse.Namespace) -> list[str]:
+def peers_of(name: str, options: argparse.Namespace) -> list[str]:
+    if name.endswith("_operator_int8"):  # OpenVINO cannot load ONNX Runtime's own operators
+        return ["ONNX Runtime"]
     if options.bfloat16:
         return ["OpenVINO in bfloat16"]
     return ["OpenVINO"] if options.cpu else ["ONNX Runtime", "OpenVINO"]
@@ -154,7 +166,7 @@ def draw(path: str, ratios: dict[str, list[float]]) -> None:
 def measure(name: str, options: argparse.Namespace, folder: Path) -> tuple[list[float], list[str]]:
     """The ratios at 1 and 2 threads, and the other cells of the model's row."""
     is_quantized = name.endswith("_int8")
-    ours, peers = "bfloat16" if options.bfloat16 else OURS, peers_of(options)
+    ours, peers = "bfloat16" if options.bfloat16 else OURS, peers_of(name, options)
     others = [UNQUANTIZED] if is_quantized else NARROW * options.narrow
     with ThreadPoolExecutor(2) as pool:
         wanted = [*[ALONE] * options.costs, ours, *others]
@@ -208,7 +220,8 @@ def main() -> None:
         *NARROW * options.narrow,
         *costs,
     )
-    for name in options.names or [name for group in groups.values() for name in group]:
+    wanted, groups = options.names or list(groups), groups | HELD_OUT
+    for name in [name for each in wanted for name in groups.get(each, [each])]:
         with tempfile.TemporaryDirectory() as folder:
             ratios[name], cells = measure(name, options, Path(folder))
         models.print_row(name, *(f"{ratio:.2f}" for ratio in ratios[name]), *cells)

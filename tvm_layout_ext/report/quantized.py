@@ -50,6 +50,8 @@ def _why_in_float(graph: Builder, call: relax.Call) -> str | None:
             data_of(call, graph.source), weight_of(call, graph.source)
         elif name in COMMUTES_WITH_CASTS:
             before_dequantizing(graph, call)
+        elif "attention" in name:
+            return "its scores and its softmax are not quantized"
         else:
             return "only products compute in integers"
     except Decline as reason:
