@@ -211,7 +211,13 @@ def test_the_state_keeps_its_layout_from_step_to_step(shape, layout, stored):
     assert not copies_in_steps(optimized)
     assert all(isinstance(conv.args[1], Constant) for conv in in_steps(optimized, "nn.conv2d"))
     assert_close(run(optimized, *inputs), want)
-    assert tle.explain(mod, layout).ours.copies == 5  # of each input and output
+
+
+def test_explain_names_the_loop():
+    report = tle.explain(recurrence((2, 8, 3, 5))[0], dtype="float16")
+    assert sorted(copy.operator for copy in report.copies) == ["loop"] * 4 + ["relax.nn.conv2d"]
+    assert "loop" in {cast.operator for cast in report.casts}
+    assert report.tvm.error is None
 
 
 def casts_in_steps(mod):
