@@ -5,6 +5,7 @@ from ..portable import LIFT, PORTABLE
 from ..record import Backend, Lowering
 from .checks import add_checks
 from .costs import CpuCosts
+from .rewrites.arranging import arrange
 from .rewrites.narrowing import narrow_weights
 from .rewrites.quantized import sum_in_integers
 from .rewrites.weights import read_weights_in_place
@@ -24,6 +25,7 @@ CPU = Backend(
         LIFT,
         Lowering("integers", "summing in integers", sum_in_integers),
         Lowering("widen", "widening 16-bit arithmetic", lambda mod, _: widen(mod)),
+        Lowering("arrange", "arranging operators", lambda mod, _: arrange(mod)),
         Lowering("checks", "adding run-time checks", lambda mod, _: add_checks(mod)),
         Lowering("operands", "lowering attention and packed weights", operands.lower_with_operands),
         Lowering("legalize", "lowering operators", legalization.legalize),
