@@ -241,7 +241,7 @@ class ProductLoops:
         weights = Place(right.buffer, right.offset + panel * self.panel_size)
         following = Place(right.buffer, weights.offset + self.panel_size)
         streams = self.blocking.streams_weights and self.product.is_packed
-        shared = Ahead(following, tile, task.tiles, self.blocking.tiles)
+        shared = Ahead(following, tile, task.tiles, self.blocking.tiles, self.may_be_short)
         return tile_product(self.kernel)(
             self.kernel,
             self.tile,

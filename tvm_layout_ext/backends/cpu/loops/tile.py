@@ -43,6 +43,7 @@ class Ahead(NamedTuple):
     share: Extent  # which one
     shares: Extent
     usual_shares: int
+    may_be_few: bool = False  # then a share is larger than usual, as for a short prompt
 
 
 def _vector(dtype: str, lanes: int) -> str:
@@ -222,14 +223,16 @@ class TileProduct:
             for at in range(0, many * per_step, line):
                 yield _prefetch(self.right, step * per_step + _LINES_AHEAD * line + at, level=1)
         if self.ahead is not None:
-            panel, share, shares, usual = self.ahead
+            panel, share, shares, usual, may_be_few = self.ahead
             line = _CACHE_LINE // tvm.DataType(str(panel.buffer.dtype)).itemsize
             lines = -(-many * per_step // (usual * line))
-            pace = tirx.min(int64(lines * line // many), (per_step + shares - 1) // shares)
-            for index in range(lines):
-                yield _prefetch(
-                    panel, (share * self.runs * self.run + step) * pace + index * line, level=2
-                )
+            most = -(-many * per_step // line) if may_be_few else lines
+            pace = tirx.min(int64(most * line // many), (per_step + shares - 1) // shares)
+            first = (share * self.runs * self.run + step) * pace
+            fetches = [_prefetch(panel, first + index * line, level=2) for index in range(most)]
+            yield from fetches[:lines]
+            if most > lines:
+                yield emit.when([pace * many > lines * line], emit.sequence(fetches[lines:]))
 
 
 def _prefetch(place: Place, offset: Extent, level: int) -> tirx.Stmt:
