@@ -70,3 +70,15 @@ def test_only_groups_that_divide_a_vector_are_shuffled(target, width, is_shuffle
     mod = pipeline.run(graph.mod, pipeline.Job.of("channels_last", None, target), "schedule")
     kernels = [f for f in mod.functions.values() if isinstance(f, tirx.PrimFunc)]
     assert any(find_all(tirx.Shuffle, f.body) for f in kernels) == is_shuffled
+
+
+def test_long_depthwise_windows():
+    def body(g):
+        free = g.given(g.random(1, 3, 29), [1, 3, symbol("n")])
+        return [
+            g.conv((1, 3, 2, 26), size=13, groups=3, padding=6),
+            g.conv(free, 3, 15, 3, padding=7),
+        ]
+
+    graph = Graph(body)
+    assert_close(Runner(graph.mod, tle.compile(graph.mod))(graph.inputs), graph.run())

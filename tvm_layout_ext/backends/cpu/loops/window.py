@@ -30,7 +30,7 @@ from .long_sums import Carry
 from .tile import Place, prefetch_lines
 
 _ACCUMULATORS = 8
-_LONGEST_UNROLLED_WINDOW = 11
+_LONGEST_UNROLLED_WINDOW = 33
 _WINDOWS_PER_THREAD = 6
 _ORDERS = tirx.LT, tirx.LE, tirx.GT, tirx.GE
 _LINEAR = tirx.Add, tirx.Sub, tirx.Mul
@@ -82,7 +82,9 @@ class WindowLoops:
             self.width, self.taps = nest.axes[self.along], fixed(sums.axes[tap])
         # A free width takes one position less, so that the small last maps fill a tile too.
         width = self.width if isinstance(self.width, int) else _ACCUMULATORS - 1
-        tallest = max(min(width, _ACCUMULATORS, machine.registers - self.taps - 2), 1)
+        # The registers hold a short window's weights, or else a position's data beside its sum.
+        room = max(machine.registers - self.taps - 2, machine.registers // 2 - 1)
+        tallest = max(min(width, _ACCUMULATORS, room), 1)
         heights = range(tallest, (tallest - 1) // 2, -1)
         self.height = min(heights, key=lambda height: -(-width // height) * (height + 1))
         self.vectors = max(1, _ACCUMULATORS // 2 // self.height)
