@@ -1,7 +1,7 @@
 """What a user asked for, checked once for the functions, the session and the command line."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from tvm.target import Target
@@ -66,7 +66,7 @@ class Job:
             raise UserError("samples alone change nothing. Give a `budget` too, such as 0.01.")
         return Job(
             read_requests({} if layout is None else layout),
-            narrowing,
+            narrowing and replace(narrowing, target=target),
             target,
             given,
             share,

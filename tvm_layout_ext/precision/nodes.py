@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import tvm
 from tvm import relax, tirx
+from tvm.target import Target
 
 from ..compat import attribute_values
 from ..ir.constants import Constants
@@ -40,6 +41,7 @@ class Settings:
     wide: Mapping[relax.Var, str] = field(default_factory=dict)
     samples: Sequence[Inputs] = ()
     entry: str | None = None  # the function that takes the samples, if there are several
+    target: Target | None = None
     # Whether an operator that sums may give the narrow type too, so that libraries match it.
     for_libraries: bool = False
     # Variables that may pass the narrow type's range, since nothing bounds them.

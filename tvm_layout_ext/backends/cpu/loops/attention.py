@@ -4,6 +4,7 @@ A task takes one strip of queries of one head, as the columns of its products. T
 runs down the columns, over one block of keys after the other, and rescales what it has so far.
 """
 
+import functools
 from collections.abc import Sequence
 
 from tvm import tirx
@@ -11,7 +12,7 @@ from tvm.ir import Expr, Var
 
 from ....ir.extents import Extent, fixed, int64
 from ....kernel import emit
-from ....kernel.addresses import offset_of, read, write
+from ....kernel.addresses import held, offset_of, read, write
 from ....kernel.formulas import let
 from ....kernel.stages import shape_of
 from ....kernel.vector_math import exp_of_negative
@@ -19,6 +20,7 @@ from ..machine import Machine
 from ..microkernels import Microkernel, Tile
 from .heads import Heads, broadcast_element
 from .hidden_keys import Span, visible_keys
+from .matrix import tile_product
 from .tile import Place, Rows, TileProduct, prefetch_lines
 from .transposition import overlapping, side_within, transpose
 
@@ -52,15 +54,20 @@ class AttentionLoops:
         self.batch, self.queries, self.heads, self.features = shape_of(self.q)
         self.keys, self.shared_heads, self.values = v.length, v.count, v.features
         height, width = tile
-        self.fetches_ahead = not isinstance(self.keys, int) or machine.outgrows_cache(
+        is_far = not isinstance(self.keys, int) or machine.outgrows_cache(
             self.keys * self.shared_heads * (self.features + self.values) * 4
         )
         # The scores of a block stay in the first-level cache.
-        self.block = max(machine.level1 * 3 // 4 // (width * 4) // height, 1) * height
+        self.block = self._block_size(machine.level1 * 3 // 4 // (width * 4))
+        self.fetched = [(v, 0), (k, self.block)] * is_far  # with how many keys ahead
         self.value_tiles = -(-self.values // height)
-        sizes = self.features, self.block, self.value_tiles * height, 1, 1, 1
-        self.scratch = [emit.array(size * width, "float32") for size in sizes]
+        sizes = self.block, self.value_tiles * height, 1, 1, 1
+        self.scratch = [emit.array(self.features * width, held(kernel.right.dtype))]
+        self.scratch += [emit.array(size * width, "float32") for size in sizes]
         self.packed, self.scores, self.sums, self.largest, self.total, self.factor = self.scratch
+
+    def _block_size(self, most: int) -> int:
+        return max(most // self.tile.rows, 1) * self.tile.rows
 
     def statement(self) -> tirx.Stmt:
         strips = (self.queries + self.tile.columns - 1) // self.tile.columns
@@ -77,10 +84,8 @@ class AttentionLoops:
             lambda at: body(at[0] * side, overlapping(size, side, at[1]), side),
         )
 
-    def _task(self, indices: list[Expr]) -> tirx.Stmt:
-        (b, head, strip), width = indices, self.tile.columns
-        first = strip * width
-        count = tirx.min(self.queries - first, width)
+    def _pack(self, b: Expr, head: Expr, first: Expr, count: Expr) -> tirx.Stmt:
+        width = self.tile.columns
 
         def pack(c: Expr, d: Expr, side: int) -> tirx.Stmt:
             def row(i: Expr) -> Expr:
@@ -91,6 +96,13 @@ class AttentionLoops:
             return transpose(
                 side, row, lambda i, x: write(self.packed, (d + i) * width + c, x, side)
             )
+
+        return self._squares(width, self.features, pack)
+
+    def _task(self, indices: list[Expr]) -> tirx.Stmt:
+        (b, head, strip), width = indices, self.tile.columns
+        first = strip * width
+        count = tirx.min(self.queries - first, width)
 
         def begin(c: Expr) -> tirx.Stmt:
             return emit.sequence([write(self.largest, c, _LOWEST), write(self.total, c, _f32(0))])
@@ -115,7 +127,7 @@ class AttentionLoops:
         return emit.sequence(
             [
                 *map(emit.allocate, self.scratch),
-                self._squares(width, self.features, pack),
+                self._pack(b, head, first, count),
                 self._across(begin),
                 emit.loop(self.value_tiles * self.tile.rows, clear),
                 self._all_keys(b, head, first),
@@ -127,13 +139,7 @@ class AttentionLoops:
     def _all_keys(self, b: Expr, head: Expr, first: Expr) -> tirx.Stmt:
         width, shared = self.tile.columns, head // (self.heads // self.shared_heads)
 
-        def between(start: Extent, end: Extent) -> tirx.Stmt:
-            def one_block(index: Expr) -> tirx.Stmt:
-                own = start + index * self.block
-                span = [own, tirx.min(end - own, self.block)]
-                return emit.named(span, lambda at: self._block(b, head, first, *at))
-
-            return emit.loop((end - start + self.block - 1) // self.block, one_block)
+        between = functools.partial(self._between, b, head, first)
 
         def bias(key: Expr, c: Expr) -> Expr:
             return broadcast_element(self.masks[0], b, head, key, first + c)
@@ -146,23 +152,31 @@ class AttentionLoops:
         of_strip = [(Place(self.packed), self.k.features * width), (Place(self.largest), width)]
         return visible_keys(self.keys, width, self.kernel.lanes, bias, of_strip, of_key, between)
 
-    def _block(self, b: Expr, head: Expr, first: Expr, start: Expr, keys: Expr) -> tirx.Stmt:
-        (height, width), shared = self.tile, head // (self.heads // self.shared_heads)
+    def _between(self, b: Expr, head: Expr, first: Expr, start: Extent, end: Extent) -> tirx.Stmt:
+        def one_block(index: Expr) -> tirx.Stmt:
+            own = start + index * self.block
+            span = [own, tirx.min(end - own, self.block)]
+            return emit.named(span, lambda at: self._block(b, head, first, *at))
+
+        return emit.loop((end - start + self.block - 1) // self.block, one_block)
+
+    def _score(self, b: Expr, shared: Expr, start: Expr, keys: Expr) -> tirx.Stmt:
+        (height, width), steps = self.tile, self.k.features // self.kernel.depth
 
         def score(t: Expr) -> tirx.Stmt:
             rows = Rows(
                 self.k.buffer,
                 lambda r: self.k.row(b, shared, start + tirx.min(t * height + r, keys - 1)),
+                even=lambda r: keys - t * height - r,
+                pitch=self.k.stride,
             )
-            return TileProduct(
-                self.kernel,
-                self.tile,
-                rows,
-                Place(self.packed),
-                Place(self.scores, t * height * width),
-                1,
-                self.features,
-            ).statement()
+            operands = rows, Place(self.packed), Place(self.scores, t * height * width), 1, steps
+            return tile_product(self.kernel)(self.kernel, self.tile, *operands).statement()
+
+        return emit.loop((keys + height - 1) // height, score)
+
+    def _blend(self, b: Expr, shared: Expr, start: Expr, keys: Expr) -> tirx.Stmt:
+        height, width = self.tile
 
         def blend(t: Expr) -> tirx.Stmt:
             rows = Rows(
@@ -170,16 +184,14 @@ class AttentionLoops:
                 lambda r: self.v.row(b, shared, start) + tirx.min(t * height + r, self.values - 1),
                 stride=self.v.stride,
             )
-            return TileProduct(
-                self.kernel,
-                self.tile,
-                rows,
-                Place(self.scores),
-                Place(self.sums, t * height * width),
-                1,
-                keys,
-                tirx.const(True),
-            ).statement()
+            sums = Place(self.sums, t * height * width)
+            operands = rows, Place(self.scores), sums, 1, keys, tirx.const(True)
+            return TileProduct(self.kernel, self.tile, *operands).statement()
+
+        return emit.loop(self.value_tiles, blend)
+
+    def _block(self, b: Expr, head: Expr, first: Expr, start: Expr, keys: Expr) -> tirx.Stmt:
+        width, shared = self.tile.columns, head // (self.heads // self.shared_heads)
 
         def rescale(d: Expr) -> tirx.Stmt:
             return self._across(
@@ -190,10 +202,10 @@ class AttentionLoops:
 
         return emit.sequence(
             [
-                emit.loop((keys + height - 1) // height, score),
+                self._score(b, shared, start, keys),
                 self._softmax(b, head, first, start, keys),
                 emit.when([start > 0], emit.loop(self.values, rescale)),
-                emit.loop(self.value_tiles, blend),
+                self._blend(b, shared, start, keys),
             ]
         )
 
@@ -230,7 +242,7 @@ class AttentionLoops:
         def one_key(key: Expr) -> tirx.Stmt:
             # The CPU does not foresee rows that lie so far apart.
             shared, ahead = head // (self.heads // self.shared_heads), []
-            for heads, later in ((self.v, 0), (self.k, self.block)) if self.fetches_ahead else ():
+            for heads, later in self.fetched:
                 row = heads.row(b, shared, start + key + later)
                 ahead.append(prefetch_lines(Place(heads.buffer, row), heads.features))
             return emit.sequence([*ahead, self._across(lambda c: exponential(key, c))])

@@ -28,6 +28,13 @@ def _bits(value: float | Expr) -> Expr:
     return tirx.reinterpret("uint32", value)
 
 
+def _float(element: Expr) -> Expr:
+    """A bfloat16 may be held as its bits."""
+    if element.ty != "uint16":
+        return element.astype("float32")
+    return tirx.reinterpret("float32", element.astype("uint32") << tirx.const(16, "uint32"))
+
+
 class _Range:
     """Tells whether all the floats that it has seen lie between two of one sign."""
 
@@ -48,7 +55,7 @@ class _Range:
 
     def see_sizes(self, span: Span) -> tirx.Stmt:
         (buffer, offset), count = span
-        return self.see(count, lambda i: tirx.abs(read(buffer, offset + i)))
+        return self.see(count, lambda i: tirx.abs(_float(read(buffer, offset + i))))
 
     def holds(self) -> Expr:
         lanes = read(self.worst, 0, self.lanes)

@@ -21,7 +21,9 @@ from .. import microkernels
 from ..loops.attention import AttentionLoops
 from ..loops.few_queries import FewQueryLoops
 from ..loops.heads import Heads
+from ..loops.narrow_attention import NarrowAttentionLoops
 from ..machine import Machine
+from .narrow_attention import OPERATORS, narrow_kernel, packed_values, scaled, sizes_of
 
 _FEW_QUERIES = 32  # up to which narrow strips waste less
 _FEWEST_LANES = 4
@@ -85,19 +87,21 @@ def _stored(graph: Builder, x: relax.Expr) -> tuple[relax.Expr, bool]:
 def _lower(machine: Machine, graph: Builder, call: relax.Call) -> relax.Expr:
     operands, attrs = tensors(call.args), call.attrs
     is_plain = all(x.has_shape for x in operands) and attrs.window_size is None
-    require(is_plain and {x.dtype for x in operands[:4]} == {"float32"}, "it is no plain attention")
+    pairs = narrow_kernel(machine, call) if operands[0].dtype == "bfloat16" else None
+    is_taken = pairs or {x.dtype for x in operands[:4]} == {"float32"}
+    require(is_plain and is_taken, "it is no plain attention")
     (_, queries, heads, features), (_, keys, shared, values) = operands[0].shape, operands[2].shape
     is_fixed = all(isinstance(n, int) and n for n in (heads, shared, features, values))
     require(is_fixed, "its heads are not fixed")
-    kernel = microkernels.choose(machine, FLOAT32, FLOAT32, FLOAT32)
+    kernel = pairs or microkernels.choose(machine, FLOAT32, FLOAT32, FLOAT32)
     assert kernel is not None
     scale = fixed(features) ** -0.5 if attrs.scale is None else attrs.scale.value
-    wide, narrow = (kernel.tile(machine, values, n) for n in (queries, kernel.lanes))
+    wide, narrow = (kernel.plan(machine, sizes_of(call, n))[1] for n in (queries, kernel.lanes))
     causal, masks = attrs.causal_mask and str(attrs.causal_mask), list(call.args[3:])
     stored, orders = zip(*(_stored(graph, x) for x in call.args[1:3]), strict=True)
 
     lanes = math.gcd(kernel.lanes, fixed(features), fixed(values))
-    few = lanes // 2 if lanes >= _FEWEST_LANES and not causal else 0
+    few = lanes // 2 if lanes >= _FEWEST_LANES and not causal and not pairs else 0
     has_few = few > 0 and (not isinstance(queries, int) or queries <= few)
     has_many = not has_few or not isinstance(queries, int)
     width = math.lcm(wide.columns, narrow.columns)
@@ -109,6 +113,8 @@ def _lower(machine: Machine, graph: Builder, call: relax.Call) -> relax.Expr:
         strips = [_by_key(graph, causal, sizes, *masks[:1])]
         strips += [_by_key(graph, None, sizes, kept) for kept in masks[1:]]
     args = [call.args[0], *stored, *strips, *masks * has_few]
+    if pairs:
+        args = [graph.emit(scaled(args[0], scale)), *args[1:], packed_values(graph, call, pairs)]
 
     def body(length: Extent, inputs: list[Var], outputs: list[Var]) -> tirx.Stmt:
         q, (y,), by_key, by_query = (
@@ -120,7 +126,8 @@ def _lower(machine: Machine, graph: Builder, call: relax.Call) -> relax.Expr:
         k, v = (Heads(x, order, length) for x, order in zip(inputs[1:3], orders, strict=True))
 
         def in_tiles(tile: microkernels.Tile) -> tirx.Stmt:
-            return AttentionLoops(q, k, v, by_key, y, scale, kernel, tile, machine).statement()
+            loops = functools.partial(NarrowAttentionLoops, inputs[-1]) if pairs else AttentionLoops
+            return loops(q, k, v, by_key, y, scale, kernel, tile, machine).statement()
 
         def one_by_one() -> tirx.Stmt:
             return FewQueryLoops(q, k, v, by_query, y, scale, lanes).statement()
@@ -138,12 +145,12 @@ def _lower(machine: Machine, graph: Builder, call: relax.Call) -> relax.Expr:
     key = tvm_ffi.StructuralKey([attrs, [x.ty for x in args], int64(keys), orders])
     first = graph.once(key, lambda: graph.module.call_te(attention, int64(keys), *args))
     given = relax.Tuple([*args, *first.args[1].fields[len(args) :]])
-    return relax.Call(first.op, [first.args[0], given, *first.args[2:]], first.attrs, first.ty_args)
+    y = relax.Call(first.op, [first.args[0], given, *first.args[2:]], first.attrs, first.ty_args)
+    return relax.op.astype(graph.emit(y), "bfloat16") if pairs else y
 
 
 def attention_kernel(machine: Machine) -> Rewrite:
     def attend_in_place(graph: Builder, call: relax.Call) -> relax.Expr:
         return _lower(machine, graph, call)
 
-    names = "nn.attention nn.attention_bias layout_ext.masked_attention"
-    return Rewrite([Op(names)], attend_in_place, tells_reasons=False)
+    return Rewrite([Op(OPERATORS)], attend_in_place, tells_reasons=False)

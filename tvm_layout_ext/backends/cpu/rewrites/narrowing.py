@@ -1,9 +1,10 @@
-"""16 bits on a CPU, which computes in float32 anyway: weights are narrow, and nothing is cast."""
+"""16 bits on a CPU, which computes in float32 anyway: weights are narrow, and little is cast."""
 
 from collections.abc import Mapping
 
 import tvm
 from tvm import relax
+from tvm.target import Target
 
 from ....compat import Constant, replace_attrs
 from ....ir.bindings import all_bindings, functions
@@ -15,14 +16,16 @@ from ....precision.wide import must_stay_wide
 from ....simplify.builder import Builder
 from ....simplify.driver import rewrite
 from ....simplify.patterns import Op, Rewrite, replaces, require, with_args
+from ..machine import Machine
+from ..ops import narrow_attention
 from .widening import shares_data
 
 # A table of shorter rows may hold numbers that must stay exact, and takes little memory.
 _LEAST_EMBEDDING = 32
 
 
-def _exact_weights(mod: tvm.IRModule, kept: Mapping[relax.Var, str]) -> dict[relax.Expr, str]:
-    """The constants that must not be rounded, with the reason."""
+def _exact_operands(mod: tvm.IRModule, kept: Mapping[relax.Var, str]) -> dict[relax.Expr, str]:
+    """The operands that must not be rounded, with the reason."""
     wide = {**must_stay_wide(mod), **kept}
     return {
         arg: wide[binding.var]
@@ -33,8 +36,10 @@ def _exact_weights(mod: tvm.IRModule, kept: Mapping[relax.Var, str]) -> dict[rel
     }
 
 
-def rewrites(mod: tvm.IRModule, dtype: str, kept: Mapping[relax.Var, str]) -> list[Rewrite]:
-    exact = _exact_weights(mod, kept)
+def rewrites(
+    mod: tvm.IRModule, dtype: str, kept: Mapping[relax.Var, str], target: Target | None
+) -> list[Rewrite]:
+    exact = _exact_operands(mod, kept)
 
     def narrowed(graph: Builder, weight: relax.Expr) -> relax.Expr:
         require(isinstance(weight, Constant) and tensor(weight).dtype == "float32", "no weight")
@@ -63,10 +68,23 @@ def rewrites(mod: tvm.IRModule, dtype: str, kept: Mapping[relax.Var, str]) -> li
         require(is_rows and tensor(table).shape[1] >= _LEAST_EMBEDDING, "it is no embedding")
         return relax.op.astype(with_args(call, [narrowed(graph, table), call.args[1]]), "float32")
 
-    return [narrow_weight, narrow_embedding]
+    @replaces(Op(narrow_attention.OPERATORS))
+    def round_attention(_: Builder, call: relax.Call) -> relax.Expr:
+        require(tensor(call).dtype == "float32", "it is narrow already")
+        q, k, v, *masks = call.args
+        require(q not in exact, exact.get(q, ""))
+        pays = target and narrow_attention.narrow_kernel(Machine.of(target), call)
+        require(pays, "it is as fast in float32")
+        rounded = [relax.op.astype(x, dtype) for x in (q, k, v)]
+        return relax.op.astype(with_args(call, [*rounded, *masks]), "float32")
+
+    return [narrow_weight, narrow_embedding, *[round_attention] * (dtype == "bfloat16")]
 
 
 def narrow_weights(
-    mod: tvm.IRModule, dtype: str, kept: Mapping[relax.Var, str] | None = None
+    mod: tvm.IRModule,
+    dtype: str,
+    kept: Mapping[relax.Var, str] | None = None,
+    target: Target | None = None,
 ) -> tvm.IRModule:
-    return rewrite(mod, rewrites(mod, dtype, kept or {}))
+    return rewrite(mod, rewrites(mod, dtype, kept or {}, target))

@@ -2,6 +2,7 @@
 
 import tvm
 from tvm import relax
+from tvm.target import Target
 
 from ....compat import replace_attrs
 from ....ir.operators import PRODUCTS, attribute, qualified
@@ -11,7 +12,10 @@ from ....simplify.builder import Builder
 from ....simplify.driver import rewrite
 from ....simplify.patterns import Op, replaces, require, with_args
 from ....simplify.rewrites.folding import fold
+from ..machine import Machine
+from ..ops import narrow_attention
 
+_ATTENTION = qualified(narrow_attention.OPERATORS)
 # TVM moves these as they are, or takes no view of their values.
 _EXACT = qualified("""
     astype broadcast_to concat dynamic_strided_slice expand_dims flatten flip gather_elements
@@ -43,8 +47,7 @@ def sum_in_float32(_: Builder, call: relax.Call) -> relax.Expr:
     return relax.op.astype(wide, tensor(call).dtype)
 
 
-@replaces(Op(""))
-def compute_in_float32(graph: Builder, call: relax.Call) -> relax.Expr:
+def _in_float32(graph: Builder, call: relax.Call) -> relax.Expr:
     name = op_name(call)
     is_product = (
         name in PRODUCTS and graph.constants.is_constant(call.args[1]) and shares_data(call)
@@ -82,5 +85,13 @@ def reduce_booleans(_: Builder, call: relax.Call, x: relax.Expr) -> relax.Expr:
     return found if is_any else relax.op.logical_not(found)
 
 
-def widen(mod: tvm.IRModule) -> tvm.IRModule:
+def widen(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
+    machine = Machine.of(target)
+
+    @replaces(Op(""))
+    def compute_in_float32(graph: Builder, call: relax.Call) -> relax.Expr:
+        if op_name(call) in _ATTENTION and tensor(call).dtype == "bfloat16":
+            require(not narrow_attention.narrow_kernel(machine, call), "a microkernel takes it")
+        return _in_float32(graph, call)
+
     return rewrite(mod, [fold, reduce_booleans, sum_in_float32, compute_in_float32])
