@@ -136,6 +136,7 @@ def test_attention():
         "NaN under a bias": lambda g: attend(
             g, lambda s: s + const(np.where(PADDED, 0, -INF), "float32"), k=stale_keys(g, np.nan)
         ),
+        "a factor for each head": lambda g: attend(g, lambda s: s * g.const(2, 1, 1) + g.const(5)),
         "one query": lambda g: attend(g, lambda s: filled(s, PADDED), queries=1),
     }
     misses = {
@@ -145,6 +146,7 @@ def test_attention():
         "an ordinary fill": lambda g: attend(g, lambda s: filled(s, CAUSAL, np.float32(1))),
         "scaled after its mask": lambda g: attend(g, lambda s: filled(s, CAUSAL) * const(0.5)),
         "factors out of range": lambda g: attend(g, lambda s: s * const(1e-30) * const(1e-30)),
+        "a factor for each key": lambda g: attend(g, lambda s: s * g.const(2, 1, 5)),
         "two softmaxes": two_softmaxes,
     }
     check("attention", matches, misses)

@@ -7,11 +7,14 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import tvm
 from tvm import relax, tirx
 from tvm.relax import op
 
+from ...compat import Constant
 from ...errors import Decline
+from ...ir.constants import to_numpy
 from ...ir.extents import Extent, equals, is_spelt_alike, reshape, shape_expr
 from ...ir.requirements import requirements
 from ...ir.tensor import op_name, permutation, tensor
@@ -25,6 +28,8 @@ from .repeats import first_alike, without_repeats
 _MOST_MASKS = _MOST_FACTORS = 6
 # A fill below this stands for minus infinity.
 _LOWEST_FILLS = -1e30
+# The factors of heads lie between this and its inverse.
+_MODERATE = 1e4
 
 
 class _Mask(NamedTuple):
@@ -36,11 +41,15 @@ class _Mask(NamedTuple):
     shape: Sequence[Extent] | None = None  # that of the scores meanwhile, if they are reshaped
 
 
+def _either_way(call: relax.Call) -> list[list[relax.Expr]]:
+    return [list(call.args), list(call.args)[::-1]]
+
+
 def _factor(graph: Builder, x: relax.Expr) -> tuple[relax.Expr, float] | None:
     call = graph.source(x)
     if (name := op_name(call)) in ("relax.multiply", "relax.divide"):
         is_product = name == "relax.multiply"
-        for operand, factor in [list(call.args), list(call.args)[::-1]][: 1 + is_product]:
+        for operand, factor in _either_way(call)[: 1 + is_product]:
             number = graph.number(factor)
             if number and math.isfinite(number) and operand.ty == x.ty:
                 return operand, number if is_product else 1 / number
@@ -54,6 +63,17 @@ def _unscaled(graph: Builder, x: relax.Expr) -> tuple[relax.Expr, float]:
             break
         x, scale = found[0], scale * found[1]
     return x, scale
+
+
+def _head_factor(graph: Builder, x: relax.Expr) -> tuple[relax.Expr, relax.Expr | None]:
+    """Cosine attention learns a scale for each head, which its queries can take as well."""
+    call = graph.source(x)
+    for operand, factor in _either_way(call) if op_name(call) == "relax.multiply" else ():
+        if isinstance(factor, Constant) and operand.ty == x.ty and graph.number(factor) is None:
+            sizes = np.abs(to_numpy(factor))
+            if sizes.shape[-2:] == (1, 1) and np.all((sizes > 1 / _MODERATE) & (sizes < _MODERATE)):
+                return operand, factor
+    return x, None
 
 
 def _regrouped(
@@ -83,7 +103,7 @@ def _last_masks(graph: Builder, scores: relax.Expr) -> Iterator[tuple[relax.Expr
     """Each way to read the scores as earlier ones under a mask."""
     call = graph.source(scores)
     if op_name(call) == "relax.add":
-        for inner, bias in list(call.args), list(call.args)[::-1]:
+        for inner, bias in _either_way(call):
             yield inner, _Mask(bias)
     elif op_name(call) == "relax.where":
         condition, *cases = call.args
@@ -99,7 +119,8 @@ def _unmasked(graph: Builder, scores: relax.Expr) -> tuple[relax.Expr, list[_Mas
     ways = {scores: list[_Mask]()}
     for _ in range(_MOST_MASKS + 1):
         for inner, masks in ways.items():
-            if op_name(graph.source(_unscaled(graph, inner)[0])) == "relax.matmul":
+            product, _ = _unscaled(graph, _head_factor(graph, inner)[0])
+            if op_name(graph.source(product)) == "relax.matmul":
                 return inner, masks
         ways = {
             inner: [mask, *masks]
@@ -187,6 +208,7 @@ def attention(
         "its scores have other readers",
     )
     unmasked, masks = _unmasked(graph, scores)
+    unmasked, by_head = _head_factor(graph, unmasked)
     product, scale = _unscaled(graph, unmasked)
     (q, q_scale), (k, k_scale) = (_unscaled(graph, x) for x in graph.source(product).args)
     operands = [tensor(x) for x in (q, k, v, call, weights)]
@@ -220,6 +242,7 @@ def attention(
     masking = [first_alike(graph, mask) for mask in masking]
     once = None if is_for_plain_tvm else without_repeats(graph, k, v)
     k, v = once or (k, v)
+    q = q if by_head is None else graph.emit(q * by_head)
     heads = _by_position(graph, q), _by_position(graph, k, not once), _by_position(graph, v)
     heads = tuple(map(graph.emit, heads))
     fused = masked_attention if len(masking) == 2 else op.nn.attention
