@@ -75,20 +75,31 @@ def _keeps_its_values(array: np.ndarray, dtype: np.dtype) -> bool:
         return "float" in dtype.name or np.array_equal(array.astype(dtype), array)
 
 
+def _has_shape(array: np.ndarray, wanted: Argument) -> bool:
+    if wanted.shape is None or len(wanted.shape) != array.ndim:
+        return wanted.shape is None
+    for extent, got in zip(wanted.shape, array.shape, strict=True):
+        if extent != got and isinstance(extent, int):
+            return False
+    return True
+
+
 def checked_array(value: object, wanted: Argument, converts: bool = False) -> np.ndarray:
     """Lists and numbers take the input's type. Arrays and tensors do so only if `converts`."""
+    if (
+        type(value) is np.ndarray
+        and wanted.dtype
+        and value.dtype == wanted.dtype
+        and _has_shape(value, wanted)
+    ):
+        return value  # quickly, since a language model has a hundred inputs at each step
     with failing_with(f"the input {wanted.name!r} is no array", "Pass a NumPy array."):
         array = np.asarray(value.numpy() if hasattr(value, "numpy") else value)
     dtype = np.dtype(wanted.dtype or array.dtype.name)
     converts = converts or type(value) in (list, tuple, int, float, bool)
     has_type = array.dtype.name == dtype.name or (converts and _keeps_its_values(array, dtype))
-    shape = array.shape if wanted.shape is None else wanted.shape
-    has_shape = len(shape) == array.ndim and all(
-        extent == got
-        for extent, got in zip(shape, array.shape, strict=True)
-        if isinstance(extent, int)
-    )
-    if not (has_type and has_shape):
+    if not (has_type and _has_shape(array, wanted)):
+        shape = array.shape if wanted.shape is None else wanted.shape
         raise UserError(
             f"the input {wanted.name!r} is {describe(array)}, but the model takes "
             f"{dtype.name}{list(shape)}. {'Reshape' if has_type else 'Convert'} it."

@@ -1,6 +1,5 @@
 """Moves arrays into and out of the virtual machine, with a copy only where one is needed."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -13,9 +12,9 @@ _ALIGNMENT = 64  # what kernels demand of their arguments
 _LEAST_SHARED_BYTES = 1 << 16
 
 
-def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    memory = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, "uint8")
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+def _aligned_bytes(size: int) -> np.ndarray:
+    memory = np.empty(size + _ALIGNMENT, "uint8")
+    return memory[-memory.ctypes.data % _ALIGNMENT :][:size]
 
 
 def can_share(array: np.ndarray) -> bool:
@@ -24,11 +23,12 @@ def can_share(array: np.ndarray) -> bool:
 
 
 class InputBuffer:
-    """Aligned memory for one input, which serves again while the input's shape stays."""
+    """Aligned memory for one input, which serves again while the input's size stays about the same."""
 
     def __init__(self, may_share: bool) -> None:
         self._may_share = may_share
         self._array, self._tensor = np.empty(0, "V0"), None
+        self._memory = np.empty(0, "uint8")
 
     def refilled(self, value: object) -> Any:
         """The tensor, if the value is small and like the last one, and so needs no check."""
@@ -48,7 +48,10 @@ class InputBuffer:
         if array.nbytes >= _LEAST_SHARED_BYTES and self._may_share and can_share(array):
             return tvm_ffi.from_dlpack(array)
         if array.shape != self._array.shape or array.dtype != self._array.dtype:
-            fresh = _aligned_empty(array.shape, array.dtype)
+            # A cache grows at each step, so the memory has room to spare.
+            if not array.nbytes <= self._memory.size <= max(2 * array.nbytes, _LEAST_SHARED_BYTES):
+                self._memory = _aligned_bytes(array.nbytes * 5 // 4)
+            fresh = np.ndarray(array.shape, array.dtype, self._memory)
             self._array, self._tensor = fresh, tvm_ffi.from_dlpack(fresh)
         self._array[...] = array
         return self._tensor
