@@ -23,7 +23,7 @@ def can_share(array: np.ndarray) -> bool:
 
 
 class InputBuffer:
-    """Aligned memory for one input, which serves again while the input's size stays about the same."""
+    """Aligned memory for one input, which serves again while its size stays about the same."""
 
     def __init__(self, may_share: bool) -> None:
         self._may_share = may_share

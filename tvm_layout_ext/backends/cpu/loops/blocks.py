@@ -1,12 +1,13 @@
 """Loops for a matmul whose weight is packed in blocks.
 
 A task takes some rows through one strip of columns. A few rows read the packed words as they lie,
-at the memory's speed. For more, the task unpacks a panel of them at a time. Either way each block
-is summed by itself, and then scaled and added to the float32 sums.
+at the memory's speed. For more, the task unpacks a panel of them at a time. Integers are summed
+block by block, and each block is then scaled and added to the float32 sums.
 """
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 from tvm import tirx
 from tvm.ir import Expr, Var
@@ -20,8 +21,9 @@ from ....kernel.stages import find_all, shape_of, variables
 from ....plugin.ops.blocks import level
 from ..descriptions import WORD, BlockProduct
 from ..machine import Machine
+from .block_rounding import in_all_lanes
 from .product import epilogue
-from .tile import Place, prefetch_lines
+from .tile import Place, Rows, TileProduct, prefetch_lines
 
 _LEAST_ROWS, _MOST_ROWS = 64, 256  # of a task, if there are as many
 _BYTES_AHEAD = 4096
@@ -29,57 +31,13 @@ _BYTES_AHEAD = 4096
 _Weights = Callable[[Expr, int, int], Expr]
 
 
-def _all(value: float | Expr, lanes: int, dtype: str = "float32") -> Expr:
-    return tirx.Broadcast(value if isinstance(value, Expr) else tirx.const(value, dtype), lanes)
+class _Panel(NamedTuple):
+    """Some blocks of a strip, unpacked."""
 
-
-def _across(name: str, vector: Expr) -> Expr:
-    return tirx.call_llvm_pure_intrin("int32", f"llvm.vector.reduce.{name}", vector)
-
-
-def rounding_loops(product: BlockProduct, inputs: list[Var], outputs: list[Var]) -> tirx.Stmt:
-    """Rounds each block of the data to bytes. It also leaves the block's step, and its sum."""
-    (x,), (rounded, factors), size = inputs, outputs, product.size
-    lanes = math.gcd(size, product.kernel.lanes)
-    cells, inverse = emit.array(lanes, "int32"), emit.array(1, "float32")
-    held, integers = read(cells, 0, lanes), f"int32x{lanes}"
-
-    def one_block(block: Expr) -> tirx.Stmt:
-        def values(i: Expr) -> Expr:
-            return read(x, block * size + i * lanes, lanes)
-
-        def measure(i: Expr) -> tirx.Stmt:
-            # As integers, since a NaN is then the largest, and makes the step NaN.
-            bits = tirx.reinterpret(integers, values(i)) & _all(2**31 - 1, lanes, "int32")
-            return write(cells, 0, tirx.Max(held, bits), lanes)
-
-        def round_vector(i: Expr) -> tirx.Stmt:
-            # Adding this leaves the nearest integer in the lowest bits.
-            shifted = values(i) * _all(read(inverse, 0), lanes) + _all(1.5 * 2**23, lanes)
-            steps = tirx.reinterpret(integers, shifted) - _all(0x4B400000, lanes, "int32")
-            narrow = steps.astype(f"{rounded.dtype}x{lanes}")
-            storing = write(rounded, block * size + i * lanes, narrow, lanes)
-            return emit.sequence([storing, write(cells, 0, held + steps, lanes)])
-
-        clear, step = write(cells, 0, _all(0, lanes, "int32"), lanes), read(factors, block * 2)
-        largest = tirx.reinterpret("float32", _across("smax", held))
-        return emit.sequence(
-            [
-                *map(emit.allocate, (cells, inverse)),
-                clear,
-                emit.loop(size // lanes, measure),
-                write(factors, block * 2, largest * tirx.const(1 / 127, "float32")),
-                write(inverse, 0, 1 / tirx.Max(step, tirx.const(2**-126, "float32"))),
-                clear,
-                emit.loop(size // lanes, round_vector),
-                write(factors, block * 2 + 1, step * _across("add", held).astype("float32")),
-            ]
-        )
-
-    *rows, count, _ = shape_of(factors)
-    return emit.threads(
-        [math.prod(rows)], None, lambda i: emit.loop(count, one_block, start=i[0] * count)
-    )
+    buffer: Var
+    strip: Expr
+    start: Expr
+    blocks: Expr
 
 
 class BlockLoops:
@@ -150,70 +108,83 @@ class BlockLoops:
         return emit.sequence([emit.allocate(sums), emit.loop(self.count, one_row)])
 
     def _many_rows(self, strip: Expr, first_tile: Expr, tiles: Expr) -> tirx.Stmt:
-        size, lanes, many = self.height * self.width, self.lanes, 2 - self.steps % 2
+        size, dtype = self.height * self.width, "uint32" if self.is_rounded else "float32"
         sums = emit.array(size * (self.tiles if self.panels > 1 else 1), "float32")
-        held = emit.array(size, "float32")  # in registers
-        dtype = "uint32" if self.is_rounded else "float32"
         unpacked = emit.array(self.panel * self.steps * self.width, dtype)
+        add = self._add_by_blocks if self.is_rounded else self._add_at_once
 
-        def place(block: Expr, step: Expr, vector: Extent) -> Expr:
-            return (block * self.steps + step) * self.width + vector * lanes
-
-        def unpack_word(start: Expr, block: Expr, word: Expr, vector: Expr) -> tirx.Stmt:
-            fields = self.product.steps_in_word
-            return emit.sequence(
-                write(
-                    unpacked,
-                    place(block, word * fields + field, vector),
-                    self._unpacked(strip, start + block, word, field, vector),
-                    lanes,
-                )
-                for field in range(fields)
-            )
-
-        def one_tile(panel: Expr, blocks: Extent, tile: Expr) -> tirx.Stmt:
+        def one_tile(panel: _Panel, tile: Expr) -> tirx.Stmt:
             own = Place(sums, tile * size * (self.panels > 1))
             first = (first_tile + tile) * self.height
             # The last tile overlaps the one before it, so that none is partial.
             top = tirx.min(first, int64(self.count - self.height))
 
-            def one_block(row: Expr, block: Expr) -> tirx.Stmt:
-                def weights(turn: Expr, step: int, vector: int) -> Expr:
-                    return read(unpacked, place(block, turn * many + step, vector), lanes)
-
-                whole = panel * self.panel + block
-                fetching = emit.when([tile < 1], self._fetch(strip, whole, 2, self.panel))
-                rows = [row + r for r in range(self.height)]
-                adding = self._add_block(rows, strip, whole, weights, many, Place(held))
-                return emit.sequence([fetching, adding])
-
             def finish(r: Expr) -> tirx.Stmt:
                 return self._finish(strip, top + r, Place(sums, own.offset + r * self.width))
+
+            def fetch(i: Expr) -> tirx.Stmt:
+                return self._fetch(strip, panel.start + i * tiles + tile, 2, self.panel)
 
             finishing = emit.loop(top + self.height - first, finish, start=first - top)
             return emit.sequence(
                 [
-                    emit.when([panel < 1], self._clear(own, self.height)),
-                    emit.allocate(held),
-                    self._copy(own, Place(held)),
-                    emit.named([top], lambda at: emit.loop(blocks, lambda b: one_block(at[0], b))),
-                    self._copy(Place(held), own),
-                    emit.when([panel >= self.panels - 1], finishing),
+                    emit.loop(tirx.truncdiv(panel.blocks - tile + tiles - 1, tiles), fetch),
+                    emit.when([panel.start < 1], self._clear(own, self.height)),
+                    emit.named([top], lambda at: add(panel, at[0], own)),
+                    emit.when([panel.start + self.panel >= self.blocks], finishing),
                 ]
             )
 
-        def one_panel(panel: Expr) -> tirx.Stmt:
-            start = panel * self.panel
-            blocks = tirx.min(self.blocks - start, self.panel)
-            extents = [blocks, self.words_in_block, self.vectors]
-            unpacking = emit.loops(extents, lambda at: unpack_word(start, *at))
-            return emit.sequence(
-                [unpacking, emit.loop(tiles, lambda tile: one_tile(panel, blocks, tile))]
-            )
+        def one_panel(index: Expr) -> tirx.Stmt:
+            start = index * self.panel
+            panel = _Panel(unpacked, strip, start, tirx.min(self.blocks - start, self.panel))
+            extents = [panel.blocks, self.words_in_block, self.vectors]
+            unpacking = emit.loops(extents, lambda at: self._unpack_word(panel, *at))
+            return emit.sequence([unpacking, emit.loop(tiles, lambda tile: one_tile(panel, tile))])
 
         return emit.sequence(
             [*map(emit.allocate, (sums, unpacked)), emit.loop(self.panels, one_panel)]
         )
+
+    def _in_panel(self, block: Expr, step: Expr, vector: Extent) -> Expr:
+        return (block * self.steps + step) * self.width + vector * self.lanes
+
+    def _unpack_word(self, panel: _Panel, block: Expr, word: Expr, vector: Expr) -> tirx.Stmt:
+        fields, own = self.product.steps_in_word, panel.start + block
+        scales = emit.array(self.lanes, "float32")
+
+        def one_field(field: int) -> tirx.Stmt:
+            value = self._unpacked(panel.strip, own, word, field, vector)
+            value = value if self.is_rounded else value * read(scales, 0, self.lanes)
+            at = self._in_panel(block, word * fields + field, vector)
+            return write(panel.buffer, at, value, self.lanes)
+
+        scaling = write(scales, 0, self._factor(panel.strip, own, 0, vector), self.lanes)
+        return emit.sequence([emit.allocate(scales), scaling, *map(one_field, range(fields))])
+
+    def _add_at_once(self, panel: _Panel, top: Expr, sums: Place) -> tirx.Stmt:
+        """The panel holds the weights themselves."""
+        rows = Rows(self.data, lambda r: ((top + r) * self.blocks + panel.start) * self.steps)
+        operands = rows, Place(panel.buffer), sums
+        steps, resumes = panel.blocks * self.steps, tirx.const(True)
+        return TileProduct(self.kernel, self.product.tile, *operands, 1, steps, resumes).statement()
+
+    def _add_by_blocks(self, panel: _Panel, top: Expr, sums: Place) -> tirx.Stmt:
+        held = Place(emit.array(self.height * self.width, "float32"))  # in registers
+        rows, many = [top + r for r in range(self.height)], 2 - self.steps % 2
+
+        def one_block(block: Expr) -> tirx.Stmt:
+            def weights(turn: Expr, step: int, v: int) -> Expr:
+                return read(panel.buffer, self._in_panel(block, turn * many + step, v), self.lanes)
+
+            return self._add_block(rows, panel.strip, panel.start + block, weights, many, held)
+
+        adding = [
+            self._copy(sums, held),
+            emit.loop(panel.blocks, one_block),
+            self._copy(held, sums),
+        ]
+        return emit.sequence([emit.allocate(held.buffer), *adding])
 
     def _fetch(self, strip: Expr, block: Expr, level: int, ahead: int = 0) -> tirx.Stmt:
         """The words and the scales of a later block."""
@@ -234,7 +205,7 @@ class BlockLoops:
         return emit.unrolled(self.height * self.vectors, vector)
 
     def _clear(self, sums: Place, rows: int) -> tirx.Stmt:
-        zeros, lanes = _all(0, self.lanes), self.lanes
+        zeros, lanes = in_all_lanes(0, self.lanes), self.lanes
         return emit.unrolled(
             rows * self.vectors, lambda v: write(sums.buffer, sums.offset + v * lanes, zeros, lanes)
         )
@@ -243,13 +214,13 @@ class BlockLoops:
         """The scales of a vector of columns, or with `which=1` their zero points."""
         count, lanes = fixed(shape_of(self.factors)[2]), self.lanes
         if which == count:
-            return _all(self.product.zero, lanes)
+            return in_all_lanes(self.product.zero, lanes)
         at = ((strip * self.blocks + block) * count + which) * self.width + vector * lanes
         stored = read(self.factors, at, lanes)
         if self.factors.dtype != "bfloat16":
             return stored.astype(f"float32x{lanes}")
         bits = tirx.reinterpret(f"uint16x{lanes}", stored).astype(f"uint32x{lanes}")
-        return tirx.reinterpret(f"float32x{lanes}", bits << _all(16, lanes, "uint32"))
+        return tirx.reinterpret(f"float32x{lanes}", bits << in_all_lanes(16, lanes, "uint32"))
 
     def _unpacked(self, strip: Expr, block: Expr, word: Expr, field: int, vector: Extent) -> Expr:
         """One step's codes for a vector of columns: in words, or as floats less their zero."""
@@ -257,7 +228,9 @@ class BlockLoops:
         row = (strip * self.blocks + block) * self.words_in_block + word
         words = read(self.words, row * self.width + vector * lanes, lanes)
         mask = sum(product.mask << shift for shift in range(0, WORD, WORD // depth))
-        codes = (words >> _all(field * product.bits, lanes, "uint32")) & _all(mask, lanes, "uint32")
+        codes = (words >> in_all_lanes(field * product.bits, lanes, "uint32")) & in_all_lanes(
+            mask, lanes, "uint32"
+        )
         if self.is_rounded:
             return codes
         signed = tirx.reinterpret(f"int32x{lanes}", codes)  # only AVX-512 converts unsigned ones
@@ -267,8 +240,10 @@ class BlockLoops:
         """One step's terms of a row, repeated for each lane."""
         terms = read(self.data, at, self.kernel.depth)
         if not self.is_rounded:
-            return _all(terms, self.lanes)
-        return self._as(self.kernel.right.dtype, _all(tirx.reinterpret("int32", terms), self.lanes))
+            return in_all_lanes(terms, self.lanes)
+        return self._as(
+            self.kernel.right.dtype, in_all_lanes(tirx.reinterpret("int32", terms), self.lanes)
+        )
 
     def _as(self, dtype: str, words: Expr) -> Expr:
         return tirx.reinterpret(f"{dtype}x{self.lanes * self.kernel.depth}", words)
@@ -300,7 +275,9 @@ class BlockLoops:
             part = read(totals[r], v * lanes, lanes).astype(f"float32x{lanes}")
             if self.is_rounded:
                 at = (rows[r] * self.blocks + block) * 2
-                step, whole = (_all(read(self.data_factors, at + i), lanes) for i in range(2))
+                step, whole = (
+                    in_all_lanes(read(self.data_factors, at + i), lanes) for i in range(2)
+                )
                 part = part * step - whole * self._factor(strip, block, 1, v)
             at = sums.offset + r * self.width + v * lanes
             added = read(sums.buffer, at, lanes) + part * read(scales, v * lanes, lanes)
@@ -309,7 +286,7 @@ class BlockLoops:
         def turns(count: Extent) -> tirx.Stmt:
             return emit.loop(count, lambda t: emit.sequence(one_step(t, s) for s in range(many)))
 
-        zeros, count = _all(0, lanes, kernel.total.dtype), self.steps // many
+        zeros, count = in_all_lanes(0, lanes, kernel.total.dtype), self.steps // many
         return emit.sequence(
             [
                 *map(emit.allocate, [*totals, codes, scales]),

@@ -22,7 +22,7 @@ from ....simplify.builder import Builder
 from ....simplify.patterns import Op, Rewrite, require
 from .. import microkernels
 from ..descriptions import WORD, BlockProduct
-from ..loops.blocks import rounding_loops
+from ..loops.block_rounding import rounding_loops
 from ..machine import Machine
 from .storage import narrowest
 
@@ -123,9 +123,9 @@ def _lower(machine: Machine, graph: Builder, call: relax.Call, weight: relax.Cal
     )
     if is_signed := kernel.left == INT8 and blocks.bits == 8:
         codes, zeros = codes ^ 128, zeros - 128
-    # Each sum takes two registers: its own, and that of the block. A smaller tile would stall.
-    halved = replace(machine, registers=max(machine.registers // 2 + 2, 16))
-    tile = kernel.tile(halved, math.prod(result.shape[:-1]), len(codes))
+    if kernel.depth > 1:  # each sum takes a second register for its block, if there are enough
+        machine = replace(machine, registers=max(machine.registers // 2 + 2, 16))
+    tile = kernel.tile(machine, math.prod(result.shape[:-1]), len(codes))
     zero = 0.0 if zeros.ndim else float(zeros)
     product = BlockProduct(
         "matmul", kernel.name, tile, blocks.bits, size, zero, blocks.levels, is_signed
