@@ -101,17 +101,23 @@ def has_weight(call: relax.Call, source: Source) -> bool:
     return op_name(call) != "relax.matmul" or (is_constant and call.args[1].ty.ndim == 2)
 
 
-def _largest_row_sum(data: Quantized, source: Source) -> float:
-    """Of its magnitudes, less the zero point."""
-    if op_name(rounding := source(data.values)) == QUANTIZE:
-        weights, scale, zero = source(rounding.args[0]), rounding.args[1], rounding.args[2]
-        is_known = all(isinstance(x, Constant) and is_single(x) for x in (scale, zero, data.zero))
-        is_softmax = op_name(weights) == "relax.nn.softmax" and is_known
-        if is_softmax and weights.attrs.axis in (-1, data.values.ty.ndim - 1):
-            step, old, new = (to_numpy(x).item() for x in (scale, zero, data.zero))
-            if step > 0 and old == new:
-                return 2 / step  # they add up to 1, and rounding at most doubles each
-    return 255 * size_hint(tensor(data.values).shape[-1]).most
+def _number(x: relax.Expr | None) -> float:
+    """NaN unless it is one constant."""
+    return to_numpy(x).item() if isinstance(x, Constant) and is_single(x) else math.nan
+
+
+def _row_sum(x: relax.Expr, source: Source, depth: int = 4) -> float:
+    """A bound for the sums along the last axis, which is finite only for a softmax's weights."""
+    name = op_name(call := source(x)) if depth else ""
+    if name == "relax.nn.softmax" and call.attrs.axis in (-1, x.ty.ndim - 1):
+        return 1
+    if name == "relax.where" and _number(call.args[1]) == 0 and call.args[2].ty == x.ty:
+        return _row_sum(call.args[2], source, depth - 1)  # PyTorch's exporters zero the NaNs
+    if name == DEQUANTIZE and op_name(rounding := source(call.args[0])) == QUANTIZE:
+        (step, old), (scale, new) = (map(_number, each.args[1:]) for each in (rounding, call))
+        if step > 0 and scale > 0 and old == new:  # rounding at most doubles a weight
+            return 2 * _row_sum(rounding.args[0], source, depth - 1) * scale / step
+    return math.inf
 
 
 def activations_of(call: relax.Call, source: Source) -> tuple[Quantized, Quantized]:
@@ -121,7 +127,10 @@ def activations_of(call: relax.Call, source: Source) -> tuple[Quantized, Quantiz
         raise Decline("an operand is empty, a vector, or of unknown shape")
     if tensor(call).dtype != ("int32" if left.scale is None else "float32"):
         raise Decline(f"its result is {tensor(call).dtype}")
-    if left.scale is not None and _largest_row_sum(left, source) * 255 >= 2**31:
+    steps = 255.0 * size_hint(tensor(left.values).shape[-1]).most  # in one row
+    if _number(left.scale) > 0:
+        steps = min(steps, _row_sum(call.args[0], source) / _number(left.scale))
+    if left.scale is not None and steps * 255 >= 2**31:
         raise Decline("its sums could overflow int32")
     return left, right
 

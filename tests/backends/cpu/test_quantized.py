@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import onnx_models
 import pytest
-from compiling import run_for
+from compiling import check_exactly, run_for
 from emulation import arm
 from onnx.reference import ReferenceEvaluator
 from onnxruntime.quantization import quantize_dynamic
@@ -199,6 +199,7 @@ def model_without_plain_weights(data, other, side):
     """Transposed convolutions, products of activations, and a join of parts with other scales."""
     rng, nodes = np.random.default_rng(0), []
     arrays = {"s": np.float32(0.02), "t": np.float32(0.3), "fine": np.float32(1 / 256)}
+    arrays |= {"nothing": np.float32(0)}
     arrays |= {"z": integers(rng, data), "zb": integers(rng, other), "none": np.uint8(0)}
     for i, (shape, attrs) in enumerate([*TRANSPOSED, ((8, 4, 3, 2), "")]):
         arrays |= {f"w{i}": integers(rng, other, *shape), f"z{i}": integers(rng, other, shape[1])}
@@ -211,7 +212,8 @@ def model_without_plain_weights(data, other, side):
         "bytes = QLinearMatMul (x, s, z, b, s, zb, t, z)",
         "e = DequantizeLinear (b, s, zb)  scores = MatMul (d, e)",
         "p = Softmax (d)  q = QuantizeLinear (p, fine, none)  r = DequantizeLinear (q, fine, none)",
-        "blend = MatMul (r, e)",
+        "lost = IsNaN (r)  safe = Where (lost, nothing, r)  u = QuantizeLinear (safe, s, z)",
+        "v = DequantizeLinear (u, s, z)  blend = MatMul (v, e)",
         "half = QLinearMatMul (x, s, z, b, t, zb, t, z)  old = DequantizeLinear (half, fine, z)",
         "both = Concat <axis = 3> (old, d)",
         "joined = QuantizeLinear (both, s, zb)",
@@ -230,12 +232,11 @@ def model_without_plain_weights(data, other, side):
 @pytest.mark.parametrize(
     ("data", "other", "side", "target"),
     [
-        ("uint8", "uint8", 7, host_target()),
-        pytest.param("int8", "int8", "n", host_target(), marks=pytest.mark.sweep),
-        ("uint8", "int8", 7, AVX2),
+        ("uint8", "uint8", "n", host_target()),
+        ("int8", "int8", 7, AVX2),
         pytest.param("uint8", "int8", 7, arm("dotprod"), marks=pytest.mark.arm),
     ],
-    ids=["host", "free", "AVX2", "Arm"],
+    ids=["host", "AVX2", "Arm"],
 )
 def test_transposed_convolutions_and_activations_sum_exactly(data, other, side, target):
     model, inputs = model_without_plain_weights(data, other, side)
@@ -269,6 +270,18 @@ def test_a_transposed_convolution_that_would_lose_stays_in_float(shape, options,
         return nn.conv2d_transpose(x, weight, **options)
 
     assert [x.reason for x in tle.explain(Graph(body).mod).unconverted] == [f"in float: {reason}"]
+
+
+def test_an_image_is_rounded_as_its_colours_come_last():
+    image = (np.arange(3 * 2 * 37, dtype="float32").reshape(1, 3, 2, 37) - 20) * 0.75  # with ties
+
+    def pixels(x):
+        rounded = op.permute_dims(op.quantize(x, SCALE, ZERO, out_dtype="uint8"), [0, 2, 3, 1])
+        return nn.pad(rounded, [0, 0, 1, 0, 2, 1, 0, 1], pad_value=7.0)
+
+    steps = np.clip(np.rint(image * 2) + 7, 0, 255).astype("uint8").transpose(0, 2, 3, 1)
+    want = np.pad(steps, [(0, 0), (1, 0), (2, 1), (0, 1)], constant_values=7)
+    check_exactly(image, [(pixels, want)])
 
 
 def test_weights_alone_stay_narrow():

@@ -3,11 +3,14 @@
 import math
 
 from tvm import relax, te, tirx
-from tvm.ir import Expr
+from tvm.ir import Expr, Var
 
 from ....errors import Decline
-from ....ir.extents import equals, plain, simplify
+from ....ir.extents import equals, estimate_elements, int64, plain, provably_equal, simplify
 from ....ir.tensor import tensor, tensors
+from ....kernel import emit
+from ....kernel.addresses import read, write
+from ....kernel.stages import shape_of
 from ....precision.formats import INT32
 from ....precision.quantized import format_of
 from .. import microkernels
@@ -20,6 +23,24 @@ def _element(x: te.Tensor, *index: Expr) -> Expr:
     """With its batch broadcast."""
     pairs = zip(index[-x.ndim :], x.shape, strict=True)
     return x(*(0 if equals(plain(extent), 1) else i for i, extent in pairs))
+
+
+def _with_longer_rows(x: te.Tensor, length: Expr, lanes: int) -> te.Tensor:
+    """Their ends hold anything. A padding of a dynamic length would be copied lane by lane."""
+
+    def body(inputs: list[Var], outputs: list[Var]) -> tirx.Stmt:
+        (*outer, old), new = shape_of(inputs[0]), shape_of(outputs[0])[-1]
+
+        def row(at: list[Expr]) -> tirx.Stmt:
+            def piece(k: Expr, count: int) -> tirx.Stmt:
+                values = read(inputs[0], at[0] * old + k, count)
+                return write(outputs[0], at[0] * new + k, values, count)
+
+            return emit.strips(old, lanes, piece)
+
+        return emit.threads([math.prod(outer)], estimate_elements([*outer, old]) // lanes, row)
+
+    return emit.extern("longer_rows", [x], [([*x.shape[:-1], length], x.dtype)], body)
 
 
 def lower_integer_matmul(machine: Machine, bb: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
@@ -40,26 +61,19 @@ def lower_integer_matmul(machine: Machine, bb: relax.BlockBuilder, call: relax.C
         _, tile = kernel.plan(machine, sizes)
     product = Product("matmul", kernel.name, tile, is_packed=False, batch=batch)
 
+    filled, left = simplify((terms + kernel.depth - 1) // kernel.depth * kernel.depth), call.args[0]
+    if is_partial := not provably_equal(filled, terms):
+        left = bb.emit_te(_with_longer_rows, left, int64(filled), machine.lanes("int32"))
+
     def matmul(left: te.Tensor, right: te.Tensor, shape: list[Expr]) -> te.Tensor:
-        terms = plain(left.shape[-1])
-        k = te.reduce_axis((0, simplify((terms + kernel.depth - 1) // kernel.depth * kernel.depth)))
-
-        def term(x: te.Tensor, k: Expr, *index: Expr) -> Expr:
-            """Zeros fill the last step."""
-            value = _element(x, *index)
-            return (
-                value if is_whole else tirx.if_then_else(k < terms, value, tirx.const(0, x.dtype))
-            )
-
-        is_whole, given = equals(simplify(terms % kernel.depth), 0), left
-        if not is_whole:
-            filled = [*left.shape[:-1], k.dom.extent]
-            left = te.compute(filled, lambda *index: term(given, index[-1], *index), "padded")
+        k = te.reduce_axis((0, left.shape[-1]), "k")
 
         def element(*index: Expr) -> Expr:
-            a, b = _element(left, *index[:-1], k), term(right, k, *index[:-2], k, index[-1])
+            a, b = _element(left, *index[:-1], k), _element(right, *index[:-2], k, index[-1])
+            if is_partial:  # zeros fill the last step
+                b = tirx.if_then_else(k < right.shape[-2], b, tirx.const(0, right.dtype))
             return te.sum(a.astype("int32") * b.astype("int32"), axis=k)
 
         return te.compute(shape, element, "matmul", attrs=product.as_attrs())
 
-    return bb.call_te(matmul, *call.args, call.ty.shape)
+    return bb.call_te(matmul, left, call.args[1], call.ty.shape)
