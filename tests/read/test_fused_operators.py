@@ -96,21 +96,31 @@ QUANTIZED = fused(
 FORMS = {
     "grouped attention": (
         fused(
-            "float[1,2,128] x, float[1,2,4,16] p, int8[1,2,4,16] steps, float[1,4,2,6] bias",
-            "a b nb",
+            "float[1,2,128] x, float[1,2,4,16] p, int8[1,2,4,16] steps, float[1,4,2,6] bias,"
+            "uint8[1,2,4,8] pairs",
+            "a b nb c nc",
             f"""a, ka, va = {GROUPED}, local_window_size = 3, sliding_window_cache = 1,
                 softcap = 1.5, do_rotary = 1, rotary_interleaved = 1>
                 (x, , , p, p, last, total, cosines, sines, ids, bias, sinks)
             b, nb, vb = {GROUPED}, k_quant_type = "PER_TENSOR", v_quant_type = "PER_TENSOR",
                 kv_cache_bit_width = 8>
-                (x, , , steps, steps, last, total, , , , , , unit, unit)""",
+                (x, , , steps, steps, last, total, , , , , , unit, unit)
+            c, nc, vc = {GROUPED}, k_quant_type = "PER_TENSOR", v_quant_type = "PER_TENSOR",
+                kv_cache_bit_width = 4>
+                (x, , , pairs, pairs, last, total, , , , , , unit, unit)""",
             last=np.int32([5]),
             total=np.int32(6),
             ids=[[9, 3]],
             sinks=noise(4),
             unit=np.float32([0.1]),
         ),
-        [noise(1, 2, 128), noise(1, 2, 4, 16), integers("int8", 1, 2, 4, 16), noise(1, 4, 2, 6)],
+        [
+            noise(1, 2, 128),
+            noise(1, 2, 4, 16),
+            integers("int8", 1, 2, 4, 16),
+            noise(1, 4, 2, 6),
+            RNG.integers(0, 256, (1, 2, 4, 8), "uint8"),
+        ],
     ),
     "masks and pasts": (
         fused(

@@ -128,9 +128,9 @@ def _rotated(
 
 
 def _cached(
-    graph: Builder, step: _Step, past: Expr | None, new: Expr, scale: Expr | None
+    graph: Builder, step: _Step, past: Expr | None, new: Expr, scale: Expr | None, bits: int
 ) -> tuple[Expr, Expr]:
-    """What the queries read, and the present. With a scale, the cache holds int8."""
+    """What the queries read, and the present. With a scale, the cache holds integers."""
     if step.is_real is not None:
         new = op.where(op.expand_dims(step.is_real, [2, 3]), new, like(new, 0))
     new = swapped(graph, new)
@@ -138,12 +138,14 @@ def _cached(
         _, heads, _, features = shape_of(new)
         is_single = ex.equals(ex.product(shape_of(scale)), 1)
         scale = moving.reshape(graph, scale, [] if is_single else [heads, 1, features])
-        new = cast(graph, op.clip(op.round(cast(graph, new, "float32") / scale), -128, 127), "int8")
+        new = cache.encoded(graph, op.round(cast(graph, new, "float32") / scale), bits)
     whole = cache.written(graph, past, new, step.starts, step.slots, step.read)
     present = whole if step.staying is None else cache.gathered(graph, whole, step.staying)
     if step.staying is None and not ex.is_spelt_alike(step.read, step.slots):
         whole = moving.between(graph, whole, 2, 0, step.read)
-    return whole if scale is None else emit(graph, cast(graph, whole, "float32") * scale), present
+    return whole if scale is None else emit(
+        graph, cache.decoded(graph, whole, bits) * scale
+    ), present
 
 
 def _bias_by_slot(graph: Builder, bias: Expr, step: _Step, sizes: _Sizes) -> Expr:
@@ -199,7 +201,7 @@ def group_query_attention(
     graph, window = node.graph, local_window_size
     refuse_if(window == 0 or (window > 0 and not causal), local_window_size=window)
     refuse_if(sliding_window_cache and (qk_output or window < 0), sliding_window_cache=1)
-    refuse_if(kv_cache_bit_width not in (0, 8), kv_cache_bit_width=kv_cache_bit_width)
+    refuse_if(kv_cache_bit_width not in (0, 4, 8), kv_cache_bit_width=kv_cache_bit_width)
     if [k_quant_type == "NONE", v_quant_type == "NONE"] != [key_scale is None, value_scale is None]:
         raise Decline("its cache must have scales if it is quantized, and only then")
     if do_rotary and (cos is None or sin is None):
@@ -224,8 +226,8 @@ def group_query_attention(
     )
     if do_rotary:
         q, k = (_rotated(graph, x, [cos, sin], step, bool(rotary_interleaved)) for x in (q, k))
-    keys, present_key = _cached(graph, step, past_key, k, key_scale)
-    values, present_value = _cached(graph, step, past_value, v, value_scale)
+    keys, present_key = _cached(graph, step, past_key, k, key_scale, kv_cache_bit_width)
+    values, present_value = _cached(graph, step, past_value, v, value_scale, kv_cache_bit_width)
     attended = attend(
         graph,
         swapped(graph, q),
