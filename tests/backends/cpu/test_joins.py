@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from compiling import UNOPTIMIZED
+from onnx_models import model
 from support import Graph, assert_close, symbol
 from tvm import relax
 from tvm.relax import op
@@ -92,3 +93,14 @@ def test_bytes_are_joined_in_place_by_one_kernel_for_all_places():
     (got,) = Runner(graph.mod, tle.compile(graph.mod, UNOPTIMIZED))(graph.inputs)
     sums = np.hstack([graph.inputs[0] @ np.eye(8, 40, k, "float32") for k in range(3)])
     np.testing.assert_array_equal(got, np.rint(sums / np.float32(0.05)) + 128)
+
+
+def test_a_part_is_not_written_before_the_size_of_the_whole_is_known():
+    nodes = """early = MatMul (x, w)  some = Slice (x, begin, end)  late = MatMul (some, w)
+        y = Concat <axis = 0> (early, late)"""
+    w = np.random.default_rng(0).standard_normal((8, 32), dtype="float32")
+    mod = tle.load(model("float[n,8] x, int64[1] begin, int64[1] end", "float[?,32] y", nodes, w=w))
+    run, x = Runner(mod, tle.compile(mod, UNOPTIMIZED)), np.eye(40, 8, dtype="float32")
+    for rows, end in (40, 7), (5, 0), (0, 0):
+        got = run([x[:rows], np.int64([0]), np.int64([end])])
+        assert_close(got, [np.vstack([x[:rows] @ w, x[:end] @ w])])

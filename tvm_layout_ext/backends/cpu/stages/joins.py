@@ -103,10 +103,8 @@ class _Kernels:
     def parts(self, call: relax.Call) -> Iterator[tuple[int, relax.Expr, Piece]]:
         """The operands that a call only copies, each with its piece's number and its place."""
         kernel = self._read(call.op)
-        args, values = (
-            dict(zip(kernel.func.params, call.args, strict=True)),
-            kernel.symbols_in(call),
-        )
+        args = dict(zip(kernel.func.params, call.args, strict=True))
+        values = kernel.symbols_in(call)
         for index, nest in enumerate(self.pieces[call.op]):
             buffer, piece = copied(nest) or (None, None)
             if piece is None or buffer not in args or piece.whole not in args:
@@ -158,19 +156,23 @@ class _Kernels:
             for x in map(own.get, func.params)
         ]
         if (key := (call.op, frozenset(done), *outline)) not in self._variants:
-            bare = tirx.PrimFunc(params, func.body, attrs=func.attrs).without_attr("global_symbol")
-            variant = NestRule().with_loops(
-                bare, nests := [moved(x, own) for x in nests], self._machine
-            )
-            assert variant is not None
-            # The profile counts a kernel's work by the size of its result.
-            share = estimate_elements(nests[-1].axes.values()) / max(
-                estimate_elements(shape_of(nests[-1].buffer)), 1
-            )
-            notes = {"tirx.is_scheduled": True, TERMS: int(variant.attrs[TERMS]) * share}
-            self._variants[key] = self.module.add_func(variant.with_attr(notes), call.op.name_hint)
+            variant = _variant(func, params, [moved(x, own) for x in nests], self._machine)
+            self._variants[key] = self.module.add_func(variant, call.op.name_hint)
         args = [int64(x) for x in operands.values()]
         return relax.Call(self._variants[key], args, ret_ty=call.ty)
+
+
+def _variant(
+    func: tirx.PrimFunc, params: Sequence[Var], nests: Sequence[Nest], machine: Machine
+) -> tirx.PrimFunc:
+    """It gets its loops at once, since a nest that fills only a piece is no stage."""
+    bare = tirx.PrimFunc(params, func.body, attrs=func.attrs).without_attr("global_symbol")
+    variant = NestRule().with_loops(bare, nests, machine)
+    assert variant is not None
+    # The profile counts a kernel's work by the size of its result.
+    own, whole = map(estimate_elements, (nests[-1].axes.values(), shape_of(nests[-1].buffer)))
+    terms = int(variant.attrs[TERMS]) * own / max(whole, 1)
+    return variant.with_attr({"tirx.is_scheduled": True, TERMS: terms})
 
 
 def _lengthened(buffer: Var, place: Piece) -> Var:
@@ -203,9 +205,7 @@ def _plan(
                     {part, place.whole} <= allocated
                     # Afterwards the joined tensor may be changed in place.
                     and users[part][-1] == users[place.whole][0] == position
-                    and axes.get(part, place.axis)
-                    == axes.get(place.whole, place.axis)
-                    == place.axis
+                    and all(axes.get(x, place.axis) == place.axis for x in (part, place.whole))
                     and all(kernels.may_move(part, values[user]) for user in users[part])
                 ):
                     places[part], axes[place.whole] = place, place.axis
@@ -234,6 +234,7 @@ def _join(kernels: _Kernels, body: relax.SeqExpr) -> relax.SeqExpr:
 
 
 def join_in_place(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
+    """A module that has a concat comes back with explicit calls, in the place of `call_tir`."""
     kernels = _Kernels(mod, Machine.of(target))
     if all(len(nests) == 1 for nests in kernels.pieces.values()):
         return mod
