@@ -33,6 +33,20 @@ GROUPS = {
 }
 # Models that no change was tuned on. They are raced when their group is named.
 HELD_OUT = {
+    "held-out-cnns": [
+        "densenet121",
+        "dpn68",
+        "mobilenetv4_conv_small",
+        "inception_next_atto",
+        "selecsls42b",
+    ],
+    "held-out-transformers": [
+        "efficientvit_m0",
+        "cait_xxs24_224",
+        "pit_ti_224",
+        "modernbert@128",
+        "bloom@32",
+    ],
     "held-out-int8": [
         "levit_128s_signed_int8",
         "mixnet_s_signed_operator_int8",
