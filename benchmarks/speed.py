@@ -45,7 +45,7 @@ HELD_OUT = {
         "cait_xxs24_224",
         "pit_ti_224",
         "modernbert@128",
-        "bloom@32",
+        "opt@32",
     ],
     "held-out-int8": [
         "levit_128s_signed_int8",
