@@ -23,6 +23,7 @@ from ..descriptions import WORD, BlockProduct
 from ..machine import Machine
 from .block_rounding import in_all_lanes
 from .product import epilogue
+from .registers import after_tile
 from .tile import Place, Rows, TileProduct, prefetch_lines
 
 _LEAST_ROWS, _MOST_ROWS = 64, 256  # of a task, if there are as many
@@ -44,7 +45,7 @@ class BlockLoops:
     def __init__(self, nest: Nest, product: BlockProduct, machine: Machine) -> None:
         assert nest.accumulation is not None
         self.nest, self.product, self.kernel = nest, product, product.kernel
-        *rows, self.column = nest.axes
+        self.machine, (*rows, self.column) = machine, nest.axes
         self.rows, self.columns = {axis: nest.axes[axis] for axis in rows}, nest.axes[self.column]
         self.count, (self.height, self.width) = math.prod(self.rows.values()), product.tile
         self.lanes, self.vectors = self.kernel.lanes, self.width // self.kernel.lanes
@@ -131,7 +132,10 @@ class BlockLoops:
                     emit.loop(tirx.truncdiv(panel.blocks - tile + tiles - 1, tiles), fetch),
                     emit.when([panel.start < 1], self._clear(own, self.height)),
                     emit.named([top], lambda at: add(panel, at[0], own)),
-                    emit.when([panel.start + self.panel >= self.blocks], finishing),
+                    emit.when(
+                        [panel.start + self.panel >= self.blocks],
+                        after_tile(self.machine, self.nest, finishing),
+                    ),
                 ]
             )
 

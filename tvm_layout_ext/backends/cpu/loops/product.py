@@ -23,6 +23,7 @@ from ..machine import Machine
 from ..microkernels import choose
 from .matrix import tile_product
 from .packing import pack_strip
+from .registers import after_tile
 from .tile import Ahead, Place, Rows, TileProduct, prefetch_lines
 
 _FEW_STRIPS = _FEW_ROWS = 2
@@ -311,7 +312,8 @@ class ProductLoops:
                 self.nest, task.at, self.rows, first + r, start, count, last, lanes, own
             )
 
-        return emit.loop(tirx.min(int64(height), self.count - first), row)
+        rows = emit.loop(tirx.min(int64(height), self.count - first), row)
+        return after_tile(self.machine, self.nest, rows)
 
     @property
     def _has_tail(self) -> bool:
