@@ -79,7 +79,10 @@ def test_heavy_kernels_are_taken_packed_and_vectorized(block, target, heavy, is_
     for name, func in scheduled.items():
         lanes = [loop for loop in find_all(tirx.For, func.body) if loop.loop_var.name == "lane"]
         assert all(loop.kind == tirx.ForKind.VECTORIZED for loop in lanes), name
-        assert lanes or find_all(tirx.Ramp, func.body) or name.startswith("check"), name
+        if not (lanes or find_all(tirx.Ramp, func.body) or name.startswith("check")):
+            # An image's colours are left to LLVM, which interleaves them by shuffles.
+            code = tirx.build(func.with_attr("global_symbol", "f"), target).inspect_source("ll")
+            assert re.search(r"shufflevector <\d+ x float>", code), name
         assert not {"exp", "erf", "sigmoid"} & set(
             map(intrinsic_name, find_all(tvm.ir.Call, func.body))
         ), name
