@@ -237,10 +237,10 @@ def test_verify_names_a_wrong_kernel(command, monkeypatch, suffix):
     code, out, _ = command(f"compile two.{suffix} -o two.so --verify")
     assert code == 0 and "3 of 3 regions agree" in out
 
-    def wrong_sums(graph, call, data, weight, machine, right=quantized._sums):
+    def wrong_sums(graph, machine, data, call, weight, right=quantized._sums):
         is_second = data.values.name == "middle"
         return right(
-            graph, call, data, weight + is_second * np.eye(32, dtype="int16") * 20, machine
+            graph, machine, data, call, weight + is_second * np.eye(32, dtype="int16") * 20
         )
 
     monkeypatch.setattr(quantized, "_sums", wrong_sums)

@@ -35,6 +35,7 @@ FOLDED = {
         name: lambda a, b, name=name: getattr(op, name)(op.less(a, b), op.less(b, a * a))
         for name in ("logical_and", "logical_or")
     },
+    "bitwise_xor": lambda a, b: op.bitwise_xor(a.astype("int8"), b.astype("int8")),
     "logical_not": lambda a, b: op.logical_not(op.less(a, b)),
     "power": lambda a, b: op.power(b.astype("float32"), a.astype("float32")),
     "astype": lambda a, b: relax.Tuple([a.astype(dtype) for dtype in ("int32", "bool", "float16")]),
