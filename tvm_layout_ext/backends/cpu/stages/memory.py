@@ -8,7 +8,6 @@ import bisect
 import collections
 import functools
 import math
-import operator
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -58,7 +57,9 @@ class _Block:
             return self.hint
         # The highest bit of their union is the largest one's. TVM is slow on nested maxima.
         lasts = (tirx.max(int64(size - 1), int64(1)) for size in self.formulas.values())
-        return int64(1) << (64 - tirx.clz(functools.reduce(operator.or_, lasts)).astype("int64"))
+        # TVM 0.26 takes a call directly inside a call for one of Relax, hence the casts.
+        union = functools.reduce(lambda a, b: tirx.Cast("int64", a | b), lasts)
+        return int64(1) << (64 - tirx.clz(union).astype("int64"))
 
 
 def _viewed(binding: relax.Binding) -> relax.Expr | None:
