@@ -17,10 +17,9 @@ from ...precision.formats import (
     Scheme,
 )
 from .machine import Machine
-from .microkernels import Microkernel, Sizes, choose
+from .microkernels import Microkernel, Sizes, choose, integer_kernel
 from .ops import winograd
 from .ops.blocks import block_kernel
-from .rewrites.quantized import integer_kernel
 
 _CALL = 1500  # for one more kernel
 _DATA_BYTES_PER_CYCLE = 12  # from beyond the core's cache, or to it

@@ -4,18 +4,29 @@ import importlib
 import math
 import pkgutil
 
-from ....precision.formats import Format
+from ....precision.formats import INT8, INT16, INT32, UINT8, Format
 from ..machine import Machine
 from .amx import MatrixKernel
 from .record import Microkernel, Sizes, Tile
 
-__all__ = ["MICROKERNELS", "MatrixKernel", "Microkernel", "Sizes", "Tile", "choose", "fastest"]
+__all__ = [
+    "MICROKERNELS",
+    "MatrixKernel",
+    "Microkernel",
+    "Sizes",
+    "Tile",
+    "choose",
+    "fastest",
+    "integer_kernel",
+]
 
 MICROKERNELS: dict[str, Microkernel] = {
     kernel.name: kernel
     for module in pkgutil.iter_modules(__path__)
     for kernel in getattr(importlib.import_module(f".{module.name}", __name__), "MICROKERNELS", [])
 }
+# Data and weight, the fastest first. 16 bits hold any value less its zero point.
+_OPERANDS = [(UINT8, INT8), (INT8, INT8), (INT16, INT16)]
 
 
 def choose(
@@ -50,3 +61,9 @@ def fastest(
     matrices = choose(machine, left, right, usual.total, sizes.run, of_matrices=True)
     kernels = [usual, matrices] if matrices else []
     return min(kernels, key=lambda kernel: kernel.plan(machine, sizes)[0], default=usual)
+
+
+def integer_kernel(machine: Machine, run: int, largest: int) -> Microkernel | None:
+    """The dot product for bytes, if the CPU has one. See `choose`."""
+    kernels = (choose(machine, *pair, INT32, run, largest) for pair in _OPERANDS)
+    return next(filter(None, kernels), None)

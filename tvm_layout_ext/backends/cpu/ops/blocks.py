@@ -17,7 +17,7 @@ from ....ir.tensor import tensor
 from ....kernel import emit
 from ....plugin.ops.blocks import level
 from ....precision.blocks import Blocks, pack, unpack
-from ....precision.formats import FLOAT32, INT8, INT16, INT32, NARROW_TYPES, UINT8
+from ....precision.formats import FLOAT32, INT8, NARROW_TYPES
 from ....simplify.builder import Builder
 from ....simplify.patterns import Op, Rewrite, require
 from .. import microkernels
@@ -27,18 +27,19 @@ from ..machine import Machine
 from .storage import narrowest
 
 _TAKES_EPILOGUE = {"op_pattern": 4}  # kOutEWiseFusable, of TVM's OpPatternKind
-# A step takes the codes as its left operand, which is the unsigned one on x86.
-_OPERANDS = [(UINT8, INT8), (INT8, INT8), (INT16, INT16)]
 _LONGEST_SUM = 2**31 // (255 * 127)
 
 
 def block_kernel(machine: Machine, blocks: Blocks) -> microkernels.Microkernel:
     """A dot product of integers if the data may be rounded, and the CPU has one."""
-    kernels = [microkernels.choose(machine, FLOAT32, FLOAT32, FLOAT32)]
+    kernel = None
     if blocks.rounds_data and not blocks.levels and blocks.size <= _LONGEST_SUM:
         largest = 2**blocks.bits // 2  # of the product of a code and a byte, over 255
-        kernels[:0] = (microkernels.choose(machine, *x, INT32, 4, largest) for x in _OPERANDS)
-    return next(filter(None, kernels))
+        # A step takes the codes as its left operand, which is the unsigned one on x86.
+        kernel = microkernels.integer_kernel(machine, 4, largest)
+    kernel = kernel or microkernels.choose(machine, FLOAT32, FLOAT32, FLOAT32)
+    assert kernel is not None  # every CPU multiplies float32
+    return kernel
 
 
 def _padded(graph: Builder, x: relax.Expr, *shape: Extent) -> relax.Expr:

@@ -13,7 +13,7 @@ from ....ir.constants import from_numpy, to_numpy
 from ....ir.extents import reshape
 from ....ir.operators import PRODUCTS
 from ....ir.tensor import op_name, tensor
-from ....precision.formats import INT8, INT16, INT32, UINT8, Format
+from ....precision.formats import INT8, INT16, UINT8, Format
 from ....precision.quantized import (
     Quantized,
     activations_of,
@@ -27,15 +27,13 @@ from ....simplify import rewrite_quantized
 from ....simplify.builder import Builder
 from ....simplify.patterns import Op, Rewrite, replaces, require, with_args
 from ....simplify.rewrites.folding import fold
-from .. import microkernels
 from ..machine import Machine
+from ..microkernels import integer_kernel
 from . import rounding
 from .phases import by_phases
 from .widening import shares_data
 
 _PRODUCT = " ".join(PRODUCTS)
-# Data and weight, the fastest first. 16 bits hold any value less its zero point.
-_OPERANDS = [(UINT8, INT8), (INT8, INT8), (INT16, INT16)]
 
 
 def _groups(call: relax.Call) -> int:
@@ -93,12 +91,6 @@ def _padded(graph: Builder, x: Expr, zero: Expr, widths: list[int]) -> Expr:
     if (number := graph.number(zero)) is not None:
         return graph.emit(op.nn.pad(x, widths, pad_value=float(number)))
     return graph.emit(op.nn.pad(x - zero, widths) + zero)  # both wrap around
-
-
-def integer_kernel(machine: Machine, run: int, largest: int) -> microkernels.Microkernel | None:
-    """The dot product for bytes, if the CPU has one. See `microkernels.choose`."""
-    kernels = (microkernels.choose(machine, *pair, INT32, run, largest) for pair in _OPERANDS)
-    return next(filter(None, kernels), None)
 
 
 def _operands(

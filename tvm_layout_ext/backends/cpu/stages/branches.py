@@ -8,6 +8,7 @@ from tvm import relax
 from ....ir.bindings import functions, map_scopes
 from ....ir.closures import closed
 from ....ir.tensor import op_name
+from .calls import bindings_of
 
 
 def _map_branches(
@@ -22,7 +23,7 @@ def also_in_branches(
     module, outlined = relax.BlockBuilder(mod.clone()), list[str]()
 
     def outline(body: relax.SeqExpr) -> relax.SeqExpr:
-        values = [binding.value for block in body.blocks for binding in block.bindings]
+        values = [binding.value for binding in bindings_of(body)]
         if sum(op_name(value) == "relax.call_tir" for value in values) < 2:
             return body
         func, operands = closed(module, body, is_pure=False)
@@ -32,7 +33,7 @@ def also_in_branches(
         return module.normalize(relax.SeqExpr([], relax.Call(callee, operands)))
 
     def inline(body: relax.SeqExpr) -> relax.SeqExpr:
-        match [binding.value for block in body.blocks for binding in block.bindings]:
+        match [binding.value for binding in bindings_of(body)]:
             case [relax.Call(op=tvm.ir.GlobalVar() as name) as call] if name.name_hint in outlined:
                 func = _map_branches(fused[name], inline)
                 pairs = zip(func.params, call.args, strict=True)

@@ -1,5 +1,7 @@
 """Kernels are given their results as operands, which are allocated ahead of the call."""
 
+from collections.abc import Collection
+
 import tvm
 from tvm import relax
 
@@ -12,20 +14,23 @@ def bindings_of(body: relax.SeqExpr) -> list[relax.Binding]:
     return [binding for block in body.blocks for binding in block.bindings[:]]
 
 
+def without(
+    bindings: list[relax.Binding], unused: Collection[relax.Expr], result: relax.Expr
+) -> relax.SeqExpr:
+    kept = [binding for binding in bindings if binding.var not in unused]
+    return relax.SeqExpr([relax.BindingBlock(kept)], result)
+
+
 def _without_idle_tuples(body: relax.SeqExpr) -> relax.SeqExpr:
     """A kernel's several results make one, which their readers have since taken apart."""
     bindings = bindings_of(body)
     plain = (b for b in bindings if isinstance(b, relax.VarBinding))
     tuples = {b.var: b.value for b in plain if isinstance(b.value, relax.Tuple)}
-
-    def without(unused: set[relax.Expr]) -> relax.SeqExpr:
-        kept = [binding for binding in bindings if binding.var not in unused]
-        return relax.SeqExpr([relax.BindingBlock(kept)], body.body)
-
     if not tuples:
         return body
-    used = relax.analysis.free_vars(relax.Tuple([without(set(tuples)), *tuples.values()]))
-    return without(tuples.keys() - set(used))
+    rest = without(bindings, tuples, body.body)
+    used = relax.analysis.free_vars(relax.Tuple([rest, *tuples.values()]))
+    return without(bindings, tuples.keys() - set(used), body.body)
 
 
 def explicit_calls(mod: tvm.IRModule) -> tvm.IRModule:

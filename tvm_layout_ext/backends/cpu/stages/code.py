@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 import tvm
 import tvm_ffi
@@ -14,7 +14,7 @@ from ....ir.bindings import functions, map_scopes, updated, with_value
 from ....runtime.threads import side_by_side
 from ..library import Executable, kernels_of, leaving_out
 from ..machine import triple
-from .calls import bindings_of
+from .calls import bindings_of, without
 
 _LEAST_IN_A_PART, _MOST_PARTS = 8, 8
 # These read the table of extents, where each entry is written once.
@@ -37,12 +37,11 @@ def _reading_extents_once(body: relax.SeqExpr) -> relax.SeqExpr:
             new = relax.Call(op, args, call.attrs, call.ty_args, ret_ty=call.ty)
             bindings[index] = with_value(binding, new)
 
-    def without(unused: Collection[relax.Expr]) -> relax.SeqExpr:
-        kept = [binding for binding in bindings if binding.var not in unused]
-        return relax.SeqExpr([relax.BindingBlock(kept)], body.body)
-
+    if not twins:
+        return body
     # Those in a tuple or in a branch are still needed.
-    return without(twins.keys() - relax.analysis.free_vars(without(twins))) if twins else body
+    used = relax.analysis.free_vars(without(bindings, twins, body.body))
+    return without(bindings, twins.keys() - used, body.body)
 
 
 def lower_for_virtual_machine(mod: tvm.IRModule, target: Target) -> tvm.IRModule:

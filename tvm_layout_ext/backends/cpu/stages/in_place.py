@@ -19,6 +19,7 @@ from ....ir.tensor import op_name, tensor
 from ....kernel import emit
 from ....plugin.ops.cache import WRITES_CACHE
 from ....runtime.sharing import CACHES, in_place_name
+from .calls import bindings_of
 
 _EXPONENT = tirx.const(0x7F800000, "int32")
 
@@ -79,6 +80,10 @@ def _caches(mod: tvm.IRModule, func: relax.Function) -> dict[Var, tuple[int, int
 def _twin(builder: relax.BlockBuilder, func: relax.Function, name: str) -> relax.Function:
     func = relax.utils.copy_with_new_vars(func)
     caches = _caches(builder.get(), func)
+    kernels = {
+        dtype: builder.add_func(_kernel(dtype), "write_cache_in_place")
+        for dtype in dict.fromkeys(tensor(var).dtype for var in caches)
+    }
 
     def rewritten(binding: relax.Binding) -> Iterator[relax.Binding]:
         if (var := binding.var) not in caches:
@@ -87,11 +92,10 @@ def _twin(builder: relax.BlockBuilder, func: relax.Function, name: str) -> relax
         past, new, starts, _, used = binding.value.args[1].fields[:5]
         # The view fails, before anything is written, unless the past has all the slots.
         yield relax.VarBinding(var, builder.normalize(relax.op.reshape(past, var.ty.shape)))
-        kernel = builder.add_func(_kernel(tensor(var).dtype), "write_cache_in_place")
-        call = builder.normalize(kernel(var, new, starts, used))
+        call = builder.normalize(kernels[tensor(var).dtype](var, new, starts, used))
         yield relax.VarBinding(relax.Var("written", call.ty), call)
 
-    bindings = [b for block in func.body.blocks for old in block.bindings for b in rewritten(old)]
+    bindings = [new for old in bindings_of(func.body) for new in rewritten(old)]
     body = relax.SeqExpr([relax.BindingBlock(bindings)], func.body.body)
     twin = relax.Function(func.params, body, func.ret_ty, False, func.attrs)
     return twin.with_attr({"global_symbol": name, CACHES: list(caches.values())})

@@ -11,7 +11,7 @@ from ....ir.tensor import tensor
 from ....precision.blocks import Blocks, pack, unpack
 from ...parts import moving
 from ...parts.values import axis_of, cast, constant, dtype_of, emit, like, shape_of
-from ..node import MICROSOFT, Node, converts
+from ..node import MICROSOFT, Node, converts, refuse_if
 from .quantized import dequantize
 
 _DATA_IN_BYTES = 4  # the accuracy level that allows it
@@ -102,8 +102,7 @@ def matmul_in_levels(
 ) -> Expr:
     """Its blocks run on from row to row, and its first code lies in the high bits."""
     _require_format(4, block_size)
-    if quant_type not in _LEVELS:
-        raise Decline(f"its attribute quant_type={quant_type} is not supported")
+    refuse_if(quant_type not in _LEVELS, quant_type=quant_type)
     pairs = _rows(node, codes, "weights", 1, (N * K + 1) // 2)
     packed = pack(unpack(pairs << 4 | pairs >> 4, 4)[0, : N * K].reshape(N, K), 4)
     blocks = Blocks(4, math.gcd(K, block_size), K, _LEVELS[quant_type], bool(transB))
