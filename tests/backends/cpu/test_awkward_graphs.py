@@ -52,7 +52,8 @@ def test_code_does_not_grow_with_extents():
     def pooled(width):
         return code_size(lambda g: nn.max_pool1d(g.input(1, width, 8), 9, padding=4, layout="NWC"))
 
-    assert pooled(160_000) < 1.2 * pooled(160)
+    # Just past a whole count of tiles, the last but one meets the padding too.
+    assert max(map(pooled, (160_000, 160_001, 160_002))) < 1.2 * pooled(160)
 
 
 @I.ir_module

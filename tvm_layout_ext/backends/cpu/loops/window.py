@@ -138,14 +138,22 @@ class WindowLoops:
         places, needed = list(itertools.product(range(self.height), range(self.taps))), []
         for edge in edges:
             room = edge.b - edge.a if isinstance(edge, tirx.LT | tirx.LE) else edge.a - edge.b
-            slope = simplify(substitute(room, {self.along: self.along + 1}) - room)
-            worst = first if isinstance(slope, int) and slope > 0 else last
-            safe = [
-                tirx.EQ(self.row * self.taps + self.tap, int64(row * self.taps + tap))
-                for row, tap in places * isinstance(slope, int)
+            by_row, by_tap = (
+                simplify(substitute(room, {axis: axis + 1}) - room)
+                for axis in (self.along, self.tap)
+            )
+            if not isinstance(by_row, int) or not isinstance(by_tap, int):
+                needed.append(edge)
+                continue
+            worst = first if by_row > 0 else last
+            safe = [  # by the room that they add
+                row * by_row + tap * by_tap
+                for row, tap in places
                 if holds(substitute(edge, {self.along: worst + row, self.tap: tap}))
             ]
-            needed += [tirx.any(*safe, edge)] if len(safe) < len(places) else []
+            if len(safe) < len(places):
+                added = self.row * by_row + self.tap * by_tap
+                needed.append(tirx.any(added >= min(safe), edge) if safe else edge)
         return needed
 
     def _cases(self, tile: Expr) -> list[_Variant]:
