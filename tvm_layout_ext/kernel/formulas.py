@@ -52,6 +52,11 @@ def _differ(a: Expr, b: Expr) -> Expr:
     return let(let(b, lambda twin: tirx.EQ(a, twin)), tirx.Not)
 
 
+def in_all_lanes(value: float | Expr, lanes: int, dtype: str = "float32") -> Expr:
+    scalar = value if isinstance(value, Expr) else tirx.const(value, dtype)
+    return tirx.Broadcast(scalar, lanes) if lanes > 1 else scalar
+
+
 def is_nan(x: Expr) -> Expr:
     return _differ(x, x)
 

@@ -10,7 +10,7 @@ from tvm.ir import Expr, Var
 
 from ..compat import Analyzer, Load, loaded_buffer
 from ..ir.extents import Extent, equals, int64, plain, provably_equal, substitute
-from .stages import Stage, read_kernel, shape_of, split_guard, variables
+from .stages import Stage, is_buffer, read_kernel, shape_of, split_guard, variables
 
 # Builds the operator from the kernel's arguments.
 Builder = Callable[[Sequence[relax.Expr]], relax.Expr]
@@ -155,7 +155,7 @@ def recognize(func: tvm.ir.BaseFunc) -> Builder | None:
     *inputs, output = func.params
     if stage.init is not None or not stage.buffer.same_as(output):
         return None
-    if not all(isinstance(param.ty, tirx.BufferType) for param in inputs):
+    if not all(map(is_buffer, inputs)):
         return None
     if not variables(stage.value).isdisjoint(func.body.block.alloc_buffers):
         return None

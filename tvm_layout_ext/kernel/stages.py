@@ -11,10 +11,10 @@ from tvm.ir import Expr, Var
 from ..compat import BlockRealize, intrinsic_name, loaded_buffer
 from ..ir.extents import Extent, equals, plain, provably_equal, substitute
 
-# The annotation in which a lowering tells the schedules what a stage is.
+# The annotation in which a lowering tells the schedules what a stage is, in JSON.
 DESCRIPTION = "tvm_layout_ext.description"
 # That of a sum whose window slides over its data, and so wants no padded copy of it.
-SLIDING = "sliding"
+SLIDING = '{"Sliding": {}}'
 # The attribute that keeps a kernel out of fusion: kOpaque, of TVM's OpPatternKind.
 UNFUSED = {"op_pattern": 8}
 
@@ -37,6 +37,14 @@ class Stage:
 
     def at(self, indices: Any) -> Expr:
         return substitute(self.value, dict(zip(self.axes, indices, strict=True)))
+
+
+def is_buffer(param: Var) -> bool:
+    return isinstance(param.ty, tirx.BufferType)
+
+
+def buffers_of(func: tirx.PrimFunc) -> list[Var]:
+    return list(filter(is_buffer, func.params))
 
 
 def shape_of(buffer: Var) -> list[Extent]:

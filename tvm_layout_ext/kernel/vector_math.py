@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from tvm import tirx
 from tvm.ir import Expr
 
-from .formulas import is_nan, let
+from .formulas import in_all_lanes, is_nan, let
 
 
 def _f32(value: float) -> Expr:
@@ -34,6 +34,12 @@ def _power_of_two(exponent: Expr) -> Expr:
     return tirx.reinterpret("float32", (exponent + 127) << 23)
 
 
+def nearest_integer(x: Expr, lanes: int = 1) -> Expr:
+    """For |x| < 2**22. Added to 1.5 * 2**23, it is rounded, and stands in the last bits."""
+    zero = in_all_lanes(0x4B400000, lanes, "int32")
+    return tirx.reinterpret(zero.ty, x + in_all_lanes(1.5 * 2**23, lanes)) - zero
+
+
 def _exp_of(x: Expr, scale: Callable[[Expr, Expr], Expr]) -> Expr:
     """exp(x) = exp(r) * 2**n with |r| <= ln(2)/2, where Taylor's series is within 2e-7."""
 
@@ -46,9 +52,7 @@ def _exp_of(x: Expr, scale: Callable[[Expr, Expr], Expr]) -> Expr:
         r = n * _f32(high - math.log(2)) + (n * _f32(-high) + x)
         return let(r, lambda r: _polynomial(r, [1 / math.factorial(k) for k in range(7)]))
 
-    # Added to 1.5 * 2**23, a number is rounded, and its integer stands in the last bits.
-    bits = tirx.reinterpret("int32", x * _f32(1 / math.log(2)) + _f32(1.5 * 2**23))
-    return let(bits - 0x4B400000, reduced)
+    return let(nearest_integer(x * _f32(1 / math.log(2))), reduced)
 
 
 def _exp(x: Expr) -> Expr:

@@ -49,9 +49,9 @@ class Blocks:
     @staticmethod
     def of(call: relax.Call) -> "Blocks":
         given = call.attrs
-        sizes = (int(given[name]) for name in ("bits", "size", "length"))
+        bits, size, length = (int(given[name]) for name in ("bits", "size", "length"))
         flags = (bool(given[name]) for name in ("is_transposed", "rounds_data"))
-        return Blocks(*sizes, tuple(map(float, given["levels"])), *flags)  # type: ignore[call-arg, arg-type]
+        return Blocks(bits, size, length, tuple(map(float, given["levels"])), *flags)
 
     def call(self, codes: relax.Expr, scales: relax.Expr, zeros: relax.Expr) -> relax.Call:
         attrs = dict_attrs(**dataclasses.asdict(self))

@@ -18,13 +18,11 @@ from ....kernel.stages import shape_of
 from ....kernel.vector_math import exp_of_negative
 from ..machine import Machine
 from ..microkernels import Microkernel, Tile
-from .heads import Heads, broadcast_element
+from .heads import LOWEST_SCORE, Heads, broadcast_element
 from .hidden_keys import Span, visible_keys
 from .matrix import tile_product
 from .tile import Place, Rows, TileProduct, prefetch_lines
 from .transposition import overlapping, side_within, transpose
-
-_LOWEST = tirx.const(-3.4028234e38, "float32")
 
 
 def _f32(value: float) -> Expr:
@@ -105,7 +103,9 @@ class AttentionLoops:
         count = tirx.min(self.queries - first, width)
 
         def begin(c: Expr) -> tirx.Stmt:
-            return emit.sequence([write(self.largest, c, _LOWEST), write(self.total, c, _f32(0))])
+            return emit.sequence(
+                [write(self.largest, c, LOWEST_SCORE), write(self.total, c, _f32(0))]
+            )
 
         def clear(d: Expr) -> tirx.Stmt:
             return self._across(lambda c: write(self.sums, d * width + c, _f32(0)))

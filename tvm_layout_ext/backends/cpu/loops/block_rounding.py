@@ -7,12 +7,10 @@ from tvm.ir import Expr, Var
 
 from ....kernel import emit
 from ....kernel.addresses import read, write
+from ....kernel.formulas import in_all_lanes
 from ....kernel.stages import shape_of
+from ....kernel.vector_math import nearest_integer
 from ..descriptions import BlockProduct
-
-
-def in_all_lanes(value: float | Expr, lanes: int, dtype: str = "float32") -> Expr:
-    return tirx.Broadcast(value if isinstance(value, Expr) else tirx.const(value, dtype), lanes)
 
 
 def _across(name: str, vector: Expr) -> Expr:
@@ -36,11 +34,7 @@ def rounding_loops(product: BlockProduct, inputs: list[Var], outputs: list[Var])
             return write(cells, 0, tirx.Max(held, bits), lanes)
 
         def round_vector(i: Expr) -> tirx.Stmt:
-            # Adding this leaves the nearest integer in the lowest bits.
-            shifted = values(i) * in_all_lanes(read(inverse, 0), lanes) + in_all_lanes(
-                1.5 * 2**23, lanes
-            )
-            steps = tirx.reinterpret(integers, shifted) - in_all_lanes(0x4B400000, lanes, "int32")
+            steps = nearest_integer(values(i) * in_all_lanes(read(inverse, 0), lanes), lanes)
             narrow = steps.astype(f"{rounded.dtype}x{lanes}")
             storing = write(rounded, block * size + i * lanes, narrow, lanes)
             return emit.sequence([storing, write(cells, 0, held + steps, lanes)])

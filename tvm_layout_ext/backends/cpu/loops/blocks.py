@@ -16,18 +16,17 @@ from ....compat import Load, loaded_buffer
 from ....ir.extents import Extent, fixed, int64
 from ....kernel import emit
 from ....kernel.addresses import read, write
+from ....kernel.formulas import in_all_lanes
 from ....kernel.nests import Nest
 from ....kernel.stages import find_all, shape_of, variables
 from ....plugin.ops.blocks import level
 from ..descriptions import WORD, BlockProduct
 from ..machine import Machine
-from .block_rounding import in_all_lanes
 from .product import epilogue
 from .registers import after_tile
-from .tile import Place, Rows, TileProduct, prefetch_lines
+from .tile import PAGE, Place, Rows, TileProduct, prefetch_lines
 
 _LEAST_ROWS, _MOST_ROWS = 64, 256  # of a task, if there are as many
-_BYTES_AHEAD = 4096
 # The vector of words for a step's number within the block, and for a vector of columns.
 _Weights = Callable[[Expr, int, int], Expr]
 
@@ -192,7 +191,7 @@ class BlockLoops:
 
     def _fetch(self, strip: Expr, block: Expr, level: int, ahead: int = 0) -> tirx.Stmt:
         """The words and the scales of a later block."""
-        ahead = ahead or -(-_BYTES_AHEAD // (self.words_in_block * self.width * 4))
+        ahead = ahead or -(-PAGE // (self.words_in_block * self.width * 4))
         later, fetches = strip * self.blocks + block + ahead, []
         for buffer in self.words, self.factors:
             size = math.prod(map(fixed, shape_of(buffer)[2:]))

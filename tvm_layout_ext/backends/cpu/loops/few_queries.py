@@ -16,9 +16,8 @@ from ....kernel.addresses import read, write
 from ....kernel.formulas import let
 from ....kernel.stages import shape_of
 from ....kernel.vector_math import exp_of_negative
-from .heads import Heads, broadcast_element
+from .heads import LOWEST_SCORE, Heads, broadcast_element
 
-_LOWEST = tirx.const(-3.4028234e38, "float32")
 _ZERO = tirx.const(0, "float32")
 _KEYS_IN_A_TURN = 32  # whose values stay in the first-level cache for all the queries
 _MOST_SUMS = 8  # vectors in registers
@@ -138,7 +137,7 @@ class FewQueryLoops:
                 emit.loop(self.keys if self.masks else 0, mask),
                 emit.loop(self.chunks * lanes - self.keys, hide, start=self.keys),
                 # A NaN need not be kept here, since its exponential keeps it.
-                reduce(tirx.Max, _LOWEST, top, 0, lambda _: []),
+                reduce(tirx.Max, LOWEST_SCORE, top, 0, lambda _: []),
                 reduce(tirx.Add, _ZERO, self.totals, g, exponential),
             ]
         )

@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass
 
+from tvm import tirx
 from tvm.ir import Expr, Var
 
 from ....ir.extents import Extent, equals, fixed
 from ....kernel import emit
 from ....kernel.stages import shape_of
+
+LOWEST_SCORE = tirx.const(-3.4028234e38, "float32")
 
 
 def broadcast_element(mask: Var, *indices: Expr) -> Expr:

@@ -13,6 +13,7 @@ from tvm.ir import Expr, Var
 from ....ir.extents import Extent, int64
 from ....kernel import emit
 from ....kernel.addresses import read, write
+from ....kernel.formulas import in_all_lanes
 from .tile import Place
 
 # No score of tame numbers makes up for a bias below that.
@@ -43,7 +44,7 @@ class _Range:
         self.worst: Var = emit.array(lanes, "uint32")
 
     def begin(self) -> list[tirx.Stmt]:
-        nothing = tirx.Broadcast(tirx.const(0, "uint32"), self.lanes)
+        nothing = in_all_lanes(0, self.lanes, "uint32")
         return [emit.allocate(self.worst), write(self.worst, 0, nothing, self.lanes)]
 
     def see(self, count: int, element: Callable[[Expr], Expr]) -> tirx.Stmt:

@@ -11,6 +11,7 @@ from tvm.ir import Expr, Var
 from ....ir.extents import Extent, fixed, int64
 from ....kernel import emit
 from ....kernel.addresses import offset_of, read, write
+from ....kernel.formulas import in_all_lanes
 from ....kernel.stages import shape_of
 from ..microkernels import MatrixKernel, Microkernel, amx
 from .attention import AttentionLoops
@@ -18,10 +19,7 @@ from .matrix import tile_product
 from .tile import Place, Rows
 from .transposition import transpose
 
-
-def _words(value: int, lanes: int) -> Expr:
-    word = tirx.const(value, "uint32")
-    return tirx.Broadcast(word, lanes) if lanes > 1 else word
+_words = functools.partial(in_all_lanes, dtype="uint32")
 
 
 def _as(dtype: str, lanes: int, value: Expr) -> Expr:

@@ -24,10 +24,9 @@ from ..microkernels import choose
 from .matrix import tile_product
 from .packing import pack_strip
 from .registers import after_tile
-from .tile import Ahead, Place, Rows, TileProduct, prefetch_lines
+from .tile import PAGE, Ahead, Place, Rows, TileProduct, prefetch_lines
 
 _FEW_STRIPS = _FEW_ROWS = 2
-_PAGE = 4096  # in bytes. The CPU foresees a stream only within one.
 
 
 @dataclass(frozen=True)
@@ -285,7 +284,7 @@ class ProductLoops:
     def _next_page(self, weights: Place) -> Ahead:
         """A tile that has the weights to itself waits for nothing but them."""
         return Ahead(
-            Place(weights.buffer, weights.offset + _PAGE * 8 // self.kernel.right.bits), 0, 1, 1
+            Place(weights.buffer, weights.offset + PAGE * 8 // self.kernel.right.bits), 0, 1, 1
         )
 
     def _fetch_results(self, task: _Task, tile: Expr) -> tirx.Stmt:

@@ -12,8 +12,10 @@ from ....compat import llvm_import
 from ....ir.extents import Extent, int64
 from ....kernel import emit
 from ....kernel.addresses import held, read, write
+from ....kernel.formulas import in_all_lanes
 from ..microkernels import Microkernel, Tile
 
+PAGE = 4096  # in bytes. The CPU foresees a stream only within one.
 _CACHE_LINE = 64
 _LINES_AHEAD = 16  # into the first-level cache
 _TILES_AHEAD = 2
@@ -98,7 +100,7 @@ class TileProduct:
 
             return emit.unrolled(rows, row)
 
-        zero = tirx.Broadcast(tirx.const(0, self.kernel.total.dtype), lanes)
+        zero = in_all_lanes(0, lanes, self.kernel.total.dtype)
         begin = each_sum(lambda total, own, _: write(total, own, zero, lanes))
         if self.resumes is not None:
             resume = each_sum(

@@ -17,6 +17,7 @@ from ....compat import loaded_buffer
 from ....ir.extents import Extent, fixed, int64
 from ....kernel import emit
 from ....kernel.addresses import read, write
+from ....kernel.formulas import in_all_lanes
 from ....kernel.nests import Nest
 from ....kernel.stages import shape_of
 from ..blocking import patches_per_task
@@ -60,9 +61,7 @@ def _weighted(factors: Sequence[float], values: Sequence[Expr]) -> Expr:
         for is_subtracted, index in signed[1:]:
             term = term - values[index] if is_subtracted != is_negative else term + values[index]
         factor, (dtype, _, lanes) = int(-size if is_negative else size), str(term.ty).partition("x")
-        scaled = (
-            term if factor == 1 else term * tirx.Broadcast(tirx.const(factor, dtype), int(lanes))
-        )
+        scaled = term if factor == 1 else term * in_all_lanes(factor, int(lanes), dtype)
         total = scaled if total is None else total + scaled
     return total
 
@@ -122,9 +121,7 @@ def transform_data(
                 value = read(
                     data, ((n * height + top + y) * width + left + x) * channels + v * lanes, lanes
                 )
-                return tirx.if_then_else(
-                    is_inside, value, tirx.Broadcast(tirx.const(0, data.dtype), lanes)
-                )
+                return tirx.if_then_else(is_inside, value, in_all_lanes(0, lanes, data.dtype))
 
             def keep(y: Extent, x: Extent, value: Expr) -> tirx.Stmt:
                 return write(

@@ -17,7 +17,7 @@ from ....ir.bindings import (
 from ....ir.extents import symbols
 from ....ir.tensor import op_name, tensor
 from ....kernel.emit import identity
-from ....kernel.stages import UNFUSED, Stage, read_kernel
+from ....kernel.stages import UNFUSED, Stage, buffers_of, read_kernel
 from .branches import also_in_branches
 
 _passes = relax.transform
@@ -27,7 +27,7 @@ _Call = tuple[tvm.ir.GlobalVar, list[relax.Expr]]  # a kernel and its operands
 @tirx.transform.prim_func_pass(opt_level=0)
 def _isolate_odd_kernels(func: tirx.PrimFunc, *_: object) -> tirx.PrimFunc:
     """FuseTIR fails unless each kernel declares its buffers as a lowered operator does."""
-    buffers = [param for param in func.params if isinstance(param.ty, tirx.BufferType)]
+    buffers = buffers_of(func)
     is_usual = all(extent.ty == "int64" for buffer in buffers for extent in buffer.shape)
     stages = read_kernel(func) if is_usual else None
     is_usual = stages is not None and any(isinstance(stage, Stage) for stage in stages)

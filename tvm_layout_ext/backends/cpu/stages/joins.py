@@ -29,7 +29,7 @@ from ....ir.extents.rounding import hide_floats
 from ....ir.tensor import op_name, tensor
 from ....kernel.nests import Nest, read_nests
 from ....kernel.pieces import Piece, copied, moved, pieces
-from ....kernel.stages import find_all, shape_of, variables
+from ....kernel.stages import buffers_of, find_all, is_buffer, shape_of, variables
 from ..descriptions import Product
 from ..library import kernels_of
 from ..machine import Machine
@@ -44,10 +44,6 @@ _SHORTEST_RUN = 8
 Places = Mapping[relax.Expr, Piece]  # in the program's terms, not in a kernel's
 
 
-def _is_buffer(param: Var) -> bool:
-    return isinstance(param.ty, tirx.BufferType)
-
-
 def _may_join(func: tirx.PrimFunc) -> bool:
     stores = find_all(tirx.BufferStore, func.body)
     return bool(stores) and intrinsic_name(stores[-1].value) == "if_then_else"
@@ -58,7 +54,7 @@ def _may_read_anywhere(nest: Nest, buffer: Var) -> bool:
     sums = nest.accumulation
     if sums is None or sums.description is None or buffer not in variables(sums.term):
         return True
-    product = Product.told_by(nest) if sums.description.startswith("{") else None
+    product = Product.told_by(nest)
     return product is not None and product.adjacent == 1 and not product.winograd
 
 
@@ -70,8 +66,9 @@ class _Kernel(NamedTuple):
 
     @staticmethod
     def of(func: tirx.PrimFunc) -> "_Kernel":
-        buffers = filter(_is_buffer, func.params)
-        is_usual = all(extent.ty == "int64" for buffer in buffers for extent in buffer.shape)
+        is_usual = all(
+            extent.ty == "int64" for buffer in buffers_of(func) for extent in buffer.shape
+        )
         is_open = is_usual and "tirx.is_scheduled" not in (func.attrs or {})
         items = (read_nests(func := hide_floats(func)) if is_open else None) or []
         nests = [item for item in items if isinstance(item, Nest)]
@@ -81,7 +78,7 @@ class _Kernel(NamedTuple):
         """What the call makes of the kernel's own."""
         values: dict[Var, Extent] = {}
         for param, arg in zip(self.func.params, call.args, strict=True):
-            if not _is_buffer(param):
+            if not is_buffer(param):
                 values[param] = arg
             elif tensor(arg).has_shape:
                 pairs = zip(param.shape, tensor(arg).shape, strict=False)
@@ -148,7 +145,7 @@ class _Kernels:
         pairs = [(own[p].whole, places[x].whole) if p in own else (p, x) for p, x in given]
         operands = dict(reversed(dict(reversed(pairs)).items()))
         # A part's buffer may have been all that told the kernel one of its extents.
-        told = {x for p in operands for x in (p.shape if _is_buffer(p) else [p])}
+        told = {x for p in operands for x in (p.shape if is_buffer(p) else [p])}
         operands |= scalars | {s: x for s, x in kernel.symbols_in(call).items() if s not in told}
         params = list(operands)
         outline = [

@@ -8,17 +8,13 @@ from ....compat import Block
 from ....ir.bindings import map_bindings, with_value
 from ....ir.extents import reshape
 from ....ir.tensor import op_name, tensor
-from ....kernel.stages import find_all
+from ....kernel.stages import buffers_of, find_all
 from ..library import kernels_of
 from ..ops.reshapes import RESHAPES
 
 
-def _buffers(func: tirx.PrimFunc) -> list[tvm.ir.Var]:
-    return [param for param in func.params if isinstance(param.ty, tirx.BufferType)]
-
-
 def _is_fixed_and_filled(func: tirx.PrimFunc) -> bool:
-    return all(isinstance(e, tirx.IntImm) and e.value for x in _buffers(func) for e in x.shape)
+    return all(isinstance(e, tirx.IntImm) and e.value for x in buffers_of(func) for e in x.shape)
 
 
 def _only_reshapes(func: tirx.PrimFunc) -> bool:
@@ -29,7 +25,7 @@ def _only_reshapes(func: tirx.PrimFunc) -> bool:
 def reshapes_as_views(mod: tvm.IRModule, _: Target) -> tvm.IRModule:
     """TVM's search for them may fail on free or empty extents, so it is not shown such kernels."""
     kernels = {n: f for n, f in kernels_of(mod).items() if not _is_fixed_and_filled(f)}
-    marked = {n for n, f in kernels.items() if len(_buffers(f)) == 2 and _only_reshapes(f)}
+    marked = {n for n, f in kernels.items() if len(buffers_of(f)) == 2 and _only_reshapes(f)}
 
     def view(binding: relax.Binding) -> list[relax.Binding]:
         call = binding.value
