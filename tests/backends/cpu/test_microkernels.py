@@ -37,6 +37,7 @@ ROWS = {
     "bfdot": (arm("bf16"), r"bfdot\s+v\d+\.4s"),
     "sdot": (arm("dotprod"), r"sdot\s+v\d+\.4s"),
 }
+ROWS |= {f"{name} by int8": ROWS[name] for name in ("pmaddwd512", "pmaddwd256")}
 # The plain ones have no instruction of their own.
 for size, cpu, register in (64, "skylake-avx512", "z"), (32, "haswell", "y"), (16, "x86-64", "x"):
     for name, kernel in MICROKERNELS.items():

@@ -19,7 +19,7 @@ from tvm.target import Target
 
 import tvm_layout_ext as tle
 from tvm_layout_ext import pipeline
-from tvm_layout_ext.backends.cpu.machine import host_target
+from tvm_layout_ext.backends.cpu.machine import host_target, runs_here
 from tvm_layout_ext.compat import Constant
 from tvm_layout_ext.ir.bindings import all_bindings
 from tvm_layout_ext.ir.operators import PRODUCTS
@@ -185,6 +185,32 @@ def test_sums_are_exact_and_requantized_within_a_step(data, weight, target, tmp_
         assert a.dtype == b.dtype
         np.testing.assert_allclose(a.astype(int), b.astype(int), 0, int(a.dtype != "int32"))
         assert (a == b).mean() > 0.99
+
+
+@pytest.mark.parametrize("weight", ["int8", "uint8"])
+def test_a_large_weight_stays_in_bytes_without_a_dot_product_of_bytes(weight):
+    rng = np.random.default_rng(0)
+    arrays = {"w": integers(rng, weight, 384, 405), "k": integers(rng, weight, 136, 128, 3, 3)}
+    arrays["k"][0] = arrays["w"][:, 0] = np.iinfo(weight).min
+    model = onnx_models.model(
+        "uint8[n,384] x, uint8[1,128,12,12] image",
+        "int32[?,?] y, int32[?,?,?,?] c",
+        "y = MatMulInteger (x, w, z, zw)  c = ConvInteger <pads = [1, 1, 1, 1]> (image, k, z, zw)",
+        z=np.uint8(3),
+        zw=np.array(0 if weight == "int8" else 100, weight),
+        **arrays,
+    )
+    mod = tle.load(model)
+    summed = pipeline.run(mod, pipeline.Job.of("channels_last", None, target=AVX2), "integers")
+    assert {tensor(x.args[1]).dtype for x in calls(summed, "nn.conv2d", "matmul")} == {"int8"}
+    if not runs_here(AVX2):
+        pytest.skip("this CPU lacks its instructions")
+    run = Runner(mod, tle.compile(mod, AVX2))
+    for rows in 1, 23:
+        feed = {"x": integers(rng, "uint8", rows, 384)}
+        feed["image"] = integers(rng, "uint8", 1, 128, 12, 12)
+        for got, want in zip(run(feed), ReferenceEvaluator(model).run(None, feed), strict=True):
+            np.testing.assert_array_equal(got, want, strict=True)
 
 
 # The shape of each weight, and its attributes.

@@ -43,7 +43,7 @@ class CpuCosts(Costs):
 
     def _traffic(self, elements: float, stored: Format) -> float:
         size = stored.nbytes(elements)
-        return size / _DATA_BYTES_PER_CYCLE * self.machine.outgrows_cache(int(size))
+        return size / _DATA_BYTES_PER_CYCLE * self.machine.outgrows_cache(size)
 
     def _depthwise(self, work: Workload, scheme: Scheme) -> float | None:
         """It has no microkernel, and its weight is small. Bytes only save reading the data."""
@@ -54,7 +54,7 @@ class CpuCosts(Costs):
 
     def _streaming(self, work: Workload, stored: Format) -> float:
         """What the weight takes to arrive."""
-        is_far = self.machine.outgrows_cache(int(FLOAT32.nbytes(work.all_weights)))
+        is_far = self.machine.outgrows_cache(FLOAT32.nbytes(work.all_weights))
         return stored.nbytes(work.weights) / winograd.WEIGHT_BYTES_PER_CYCLE * is_far
 
     def _dense(self, work: Workload, scheme: Scheme) -> float | None:
@@ -92,7 +92,7 @@ class CpuCosts(Costs):
         steps = work.rows * math.prod(work.window) * work.groups
         steps *= math.ceil(work.inputs / kernel.depth) * math.ceil(work.outputs / kernel.lanes)
         busy = steps * kernel.cycles
-        if kernel.depth == 1 and kernel.right != kernel.left:
+        if kernel.widens:
             busy += work.weights / self.lanes * _WIDENING
         direct = max(busy, self._streaming(work, kernel.right))
         is_square = work.window == (3, 3) and work.is_dense and work.groups == 1

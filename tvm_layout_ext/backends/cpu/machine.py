@@ -34,7 +34,7 @@ class Machine:
         """Whether it turns a vector of this type into float32 at once, and not bit by bit."""
         return dtype != "float16" or not self.features.isdisjoint({"f16c", "neon"})
 
-    def outgrows_cache(self, size: int) -> bool:
+    def outgrows_cache(self, size: float) -> bool:
         """Whether so many bytes leave a core's cache before their next use. They get half of it."""
         return size > self.level2 // 2
 

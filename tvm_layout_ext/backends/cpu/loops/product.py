@@ -137,9 +137,10 @@ class ProductLoops:
         )
         # A task's first tile widens a narrow weight, and the others take it from there.
         left, total = self.kernel.left, self.kernel.total
-        is_narrow = self.kernel.depth == 1 and self.kernel.right != left
         is_shared = not isinstance(self.count, int) or self.count > 2 * self.tile.rows
-        self.wide = choose(machine, left, left, total) if is_narrow and is_shared else None
+        self.wide = (
+            choose(machine, left, left, total, 0) if self.kernel.widens and is_shared else None
+        )
         sizes = self.count, self.strips, self.runs, self.run
         self.blocking = block(machine, self.wide or self.kernel, self.tile, *sizes, bool(self.wide))
         # The result and a residual: a strip of theirs is too short for the CPU to foresee.

@@ -157,7 +157,7 @@ class TileProduct:
         weights, factor = (
             emit.array(
                 len(totals) * width,
-                held((kernel.left if kernel.depth == 1 else kernel.right).dtype),
+                held((kernel.left if kernel.widens else kernel.right).dtype),
             ),
             emit.array(width, held(kernel.left.dtype)),
         )

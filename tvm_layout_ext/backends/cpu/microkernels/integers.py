@@ -16,7 +16,15 @@ def _accumulating(name: str) -> Step:
 
 
 def _then_added(name: str) -> Step:
-    return lambda sums, left, right: sums + tirx.call_llvm_pure_intrin(sums.ty, name, left, right)
+    def step(sums: Expr, left: Expr, right: Expr) -> Expr:
+        added = sums + tirx.call_llvm_pure_intrin(sums.ty, name, left, right)
+        # The fence has no instruction. Without it, LLVM adds the products of several steps to one
+        # another first, and spills the sums to make room for them.
+        bits = tirx.reinterpret(str(sums.ty).replace("int", "float"), added)
+        fenced = tirx.call_llvm_pure_intrin(bits.ty, "llvm.arithmetic.fence", bits)
+        return tirx.reinterpret(sums.ty, fenced)
+
+    return step
 
 
 def _bytes(name: str, left: Format, features: str, lanes: int, intrinsic: str) -> Microkernel:
@@ -24,11 +32,12 @@ def _bytes(name: str, left: Format, features: str, lanes: int, intrinsic: str) -
     return Microkernel(name, left, INT8, INT32, frozenset(features.split()), lanes, step, 4)
 
 
-def _words(name: str, feature: str, lanes: int, intrinsic: str) -> Microkernel:
-    step = _then_added(f"llvm.{intrinsic}")
-    return Microkernel(
-        name, INT16, INT16, INT32, frozenset([feature]), lanes, step, depth=2, scratch=1, cycles=0.6
-    )
+def _words(name: str, feature: str, lanes: int, intrinsic: str) -> list[Microkernel]:
+    step, features = _then_added(f"llvm.{intrinsic}"), frozenset([feature])
+    return [
+        Microkernel(own, INT16, right, INT32, features, lanes, step, depth=2, scratch=1, cycles=0.6)
+        for own, right in ((name, INT16), (f"{name} by int8", INT8))
+    ]
 
 
 def _small_bytes(name: str, feature: str, lanes: int, pairs: str, words: str) -> Microkernel:
@@ -53,6 +62,6 @@ MICROKERNELS = [
         "pmaddubsw512", "avx512bw", 16, "x86.avx512.pmaddubs.w.512", "x86.avx512.pmaddw.d.512"
     ),
     _small_bytes("pmaddubsw256", "avx2", 8, "x86.avx2.pmadd.ub.sw", "x86.avx2.pmadd.wd"),
-    _words("pmaddwd512", "avx512bw", 16, "x86.avx512.pmaddw.d.512"),
-    _words("pmaddwd256", "avx2", 8, "x86.avx2.pmadd.wd"),
+    *_words("pmaddwd512", "avx512bw", 16, "x86.avx512.pmaddw.d.512"),
+    *_words("pmaddwd256", "avx2", 8, "x86.avx2.pmadd.wd"),
 ]

@@ -60,6 +60,11 @@ class Microkernel:
     imports: str = ""  # LLVM IR that `step` calls
     cycles: float = 0.5  # for each step, once many are in flight
 
+    @property
+    def widens(self) -> bool:
+        """Whether the weight stays narrow in memory, and gets the data's type as it is loaded."""
+        return self.right.bits < self.left.bits
+
     def tile(self, machine: Machine, rows: Extent, columns: Extent) -> Tile:
         """The register tile that takes the fewest cycles for a result of this size."""
         rows, columns = map(usual_count, (rows, columns))

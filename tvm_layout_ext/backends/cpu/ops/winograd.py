@@ -60,9 +60,9 @@ def _exact_sizes(call: relax.Call, weight: np.ndarray, kernel: Microkernel) -> l
     """Integers must fit 16 bits once transformed, and 32 with the powers of two in the gain."""
     if tensor(call).dtype == "float32":
         return [2, 4] if "float" in weight.dtype.name and np.isfinite(weight).all() else []
-    if kernel.left != INT16 or np.abs(weight).max() > 255:
+    if kernel.left != INT16 or (sizes := np.abs(weight, dtype="int32")).max() > 255:
         return []
-    largest = np.abs(weight).sum((0, 1, 2), "int64").max() * 255
+    largest = sizes.sum((0, 1, 2), "int64").max() * 255
     gains = {size: transforms(size, True).gain for size in (2, 4)}
     return [size for size, gain in gains.items() if largest * (gain & -gain) < 2**31]
 

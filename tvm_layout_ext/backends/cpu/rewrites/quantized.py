@@ -13,7 +13,7 @@ from ....ir.constants import from_numpy, to_numpy
 from ....ir.extents import reshape
 from ....ir.operators import PRODUCTS
 from ....ir.tensor import op_name, tensor
-from ....precision.formats import INT8, INT16, UINT8, Format
+from ....precision.formats import INT8, INT16, INT32, UINT8, Format
 from ....precision.quantized import (
     Quantized,
     activations_of,
@@ -28,7 +28,7 @@ from ....simplify.builder import Builder
 from ....simplify.patterns import Op, Rewrite, replaces, require, with_args
 from ....simplify.rewrites.folding import fold
 from ..machine import Machine
-from ..microkernels import integer_kernel
+from ..microkernels import choose, integer_kernel
 from . import rounding
 from .phases import by_phases
 from .widening import shares_data
@@ -100,7 +100,11 @@ def _operands(
     if not shares_data(call):  # LLVM multiplies these in 16 bits
         return UINT8, INT16, 1
     kernel = integer_kernel(machine, run, int(np.abs(weight).max()))
-    return (INT16, INT16, 1) if kernel is None else (kernel.left, kernel.right, kernel.depth)
+    if kernel is None:
+        return INT16, INT16, 1
+    if machine.outgrows_cache(kernel.right.nbytes(weight.size)):
+        kernel = choose(machine, kernel.left, INT8, INT32, run, 0) or kernel
+    return kernel.left, kernel.right, kernel.depth
 
 
 def _sums(
