@@ -65,7 +65,7 @@ def unquantized(name: str) -> str:
 def _origin(name: str) -> tuple[str, tuple[int, ...]]:
     """`gpt2@16` is a model type of transformers on 16 tokens. Any other name is one of timm's."""
     if "@" in name:
-        return "configuration", (1, int(name.removesuffix("_free").partition("@")[2]))
+        return "configuration", (1, int(name.partition("@")[2].partition("_")[0]))
     return MODELS.get(unquantized(name), ("timm", IMAGE))
 
 
