@@ -32,10 +32,10 @@ TERMS = "tvm_layout_ext.terms"
 AnyProduct = Product | BlockProduct
 
 
-def _terms(nest: Nest, product: AnyProduct | None) -> int:
+def _terms(nest: Nest, product: AnyProduct | None, kind: str) -> int:
     """Winograd's convolution counts as the direct one, which makes speeds comparable."""
     sums = nest.accumulation
-    if sums is None or not isinstance(sums.term, tirx.Mul):
+    if sums is None or kind == "reduction":
         return 0
     extents = list(sums.axes.values())
     is_winograd = isinstance(product, Product) and product.winograd
@@ -130,7 +130,7 @@ class NestRule(dlight.ScheduleRule):
         block = Block(
             [], [], [], root.name_hint, flatten(body, buffers), None, [], [], root.annotations
         )
-        notes = {KINDS: " ".join(kinds), TERMS: max(map(_terms, nests, products))}
+        notes = {KINDS: " ".join(kinds), TERMS: max(map(_terms, nests, products, kinds))}
         return func.with_body(BlockRealize([], True, block)).with_attr(notes)
 
 
