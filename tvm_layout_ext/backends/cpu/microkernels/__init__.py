@@ -7,7 +7,7 @@ import pkgutil
 from ....precision.formats import INT8, INT16, INT32, UINT8, Format
 from ..machine import Machine
 from .amx import MatrixKernel
-from .record import Microkernel, Sizes, Tile
+from .record import Microkernel, Sizes, Tile, pair_sums
 
 __all__ = [
     "MICROKERNELS",
@@ -18,6 +18,7 @@ __all__ = [
     "choose",
     "fastest",
     "integer_kernel",
+    "pair_sums",
 ]
 
 MICROKERNELS: dict[str, Microkernel] = {
@@ -40,7 +41,7 @@ def choose(
 ) -> Microkernel | None:
     """The one that does the most in a step. `run` counts the terms that lie side by side.
 
-    `largest` bounds the weight's magnitude.
+    `largest` bounds the weight's magnitude, or at least half its `pair_sums`.
     """
     fitting = [
         kernel

@@ -26,6 +26,13 @@ def usual_count(extent: Extent) -> int:
     return max(hint.most, 1) if hint.least == hint.most or hint.most <= _MOST_ROWS else _MANY
 
 
+def pair_sums(weight: np.ndarray) -> np.ndarray:
+    """The magnitude of each two neighbouring terms together. An odd last one counts twice."""
+    rows = weight.reshape(-1, weight.shape[-1])
+    rows = np.concatenate([rows, rows[-1:]]) if len(rows) % 2 else rows
+    return np.abs(np.add(rows[::2], rows[1::2], dtype="int16"))
+
+
 class Tile(NamedTuple):
     """The sums that stay in registers."""
 
@@ -55,7 +62,7 @@ class Microkernel:
     # `step(sums, left, right)` on vectors. Each operand has `depth` elements for each sum.
     step: Callable[[Expr, Expr, Expr], Expr]
     depth: int = 1
-    largest: float = math.inf  # the largest weight for which a step is exact
+    largest: float = math.inf  # a step is exact while no `pair_sums` exceed twice this
     scratch: int = 0  # registers that a step needs besides its operands
     imports: str = ""  # LLVM IR that `step` calls
     cycles: float = 0.5  # for each step, once many are in flight

@@ -45,7 +45,7 @@ def _describe(
     """Data that no microkernel takes as it is, is widened to the type of the sums."""
     data, weight, total = map(format_of, (*call.args, call))
     operator = "matmul" if op_name(call) == "relax.matmul" else "convolution"
-    largest = max(int(values.max()), -int(values.min())) if weight == INT8 else math.inf
+    largest = microkernels.pair_sums(values).max() / 2 if weight == INT8 else math.inf
     first = weight if weight == BFLOAT16 else data  # a dot product is worth rounding the data
     for left, right in (first, weight), (total, weight), (total, total):
         if kernel := microkernels.choose(machine, left, right, total, sizes.run, largest):

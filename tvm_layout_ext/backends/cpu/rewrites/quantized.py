@@ -30,6 +30,7 @@ from ....simplify.rewrites.folding import fold
 from ..machine import Machine
 from ..microkernels import choose, integer_kernel
 from . import rounding
+from .outliers import Split, split_outliers
 from .phases import by_phases
 from .widening import shares_data
 
@@ -94,15 +95,15 @@ def _padded(graph: Builder, x: Expr, zero: Expr, widths: list[int]) -> Expr:
 
 
 def _operands(
-    call: relax.Call, weight: np.ndarray, run: int, machine: Machine
+    call: relax.Call, split: Split, run: int, machine: Machine
 ) -> tuple[Format, Format, int]:
     """The formats of the data and of the weight, and how many channels one step takes."""
     if not shares_data(call):  # LLVM multiplies these in 16 bits
         return UINT8, INT16, 1
-    kernel = integer_kernel(machine, run, int(np.abs(weight).max()))
+    kernel = integer_kernel(machine, run, split.largest)
     if kernel is None:
         return INT16, INT16, 1
-    if machine.outgrows_cache(kernel.right.nbytes(weight.size)):
+    if kernel.right.nbytes(split.weight.size) > machine.level2 // 4:  # reading it takes time
         kernel = choose(machine, kernel.left, INT8, INT32, run, 0) or kernel
     return kernel.left, kernel.right, kernel.depth
 
@@ -113,9 +114,11 @@ def _sums(
     require(isinstance(tensor(data.values).shape[-1], int), "the count of its channels is free")
     is_matmul = op_name(call) == "relax.matmul"
     axis = 0 if is_matmul else call.attrs.kernel_layout.replace("O", "").index("I")
+    weight = (split := split_outliers(machine, weight)).weight
     # Channels can be added to fill a step, but not inside groups.
-    left, right, depth = _operands(call, weight, weight.shape[axis] * (_groups(call) > 1), machine)
+    left, right, depth = _operands(call, split, weight.shape[axis] * (_groups(call) > 1), machine)
     values, zero = _converted(graph, data, left)
+    values = split.data(graph, values)
     added, is_centred, attrs = -weight.shape[axis] % depth, graph.number(zero) == 0, {}
     if added or not is_centred:
         sides = [] if is_matmul else list(call.attrs.padding)
