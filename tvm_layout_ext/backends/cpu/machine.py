@@ -34,6 +34,11 @@ class Machine:
         """Whether it turns a vector of this type into float32 at once, and not bit by bit."""
         return dtype != "float16" or not self.features.isdisjoint({"f16c", "neon"})
 
+    @property
+    def follows_streams(self) -> bool:
+        """Whether one row reads its weights faster unaided, as on AMD cores before AVX-512."""
+        return "sse4a" in self.features and "avx512f" not in self.features
+
     def outgrows_cache(self, size: float) -> bool:
         """Whether so many bytes leave a core's cache before their next use. They get half of it."""
         return size > self.level2 // 2

@@ -282,8 +282,10 @@ class ProductLoops:
             left <= min(max(short.rows, _FEW_ROWS), self.tile.rows), turns, adding
         )
 
-    def _next_page(self, weights: Place) -> Ahead:
+    def _next_page(self, weights: Place) -> Ahead | None:
         """A tile that has the weights to itself waits for nothing but them."""
+        if self.machine.follows_streams:
+            return None
         return Ahead(
             Place(weights.buffer, weights.offset + PAGE * 8 // self.kernel.right.bits), 0, 1, 1
         )
