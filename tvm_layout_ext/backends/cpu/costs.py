@@ -94,7 +94,7 @@ class CpuCosts(Costs):
         busy = steps * kernel.cycles
         if kernel.widens:
             busy += work.weights / self.lanes * _WIDENING
-        direct = max(busy, self._streaming(work, kernel.right))
+        direct = max(busy, self._streaming(work, scheme.weight.unscaled))
         is_square = work.window == (3, 3) and work.is_dense and work.groups == 1
         may_transform = kernel.left in (FLOAT32, BFLOAT16, INT16) and kernel.right.bits > 8
         if not (is_square and may_transform and work.inputs % kernel.lanes == 0):
