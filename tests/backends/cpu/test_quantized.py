@@ -7,6 +7,7 @@ import pytest
 from compiling import check_exactly, run_for
 from emulation import arm
 from onnx.reference import ReferenceEvaluator
+from onnx.utils import Extractor
 from onnxruntime.quantization import quantize_dynamic
 from rule_cases import CASES
 from support import DISTINCT, EQUAL, Graph, assert_close, assert_rewrites, calls, operand_types
@@ -274,9 +275,12 @@ def test_transposed_convolutions_and_activations_sum_exactly(data, other, side, 
     reasons = [x.reason for x in tle.explain(mod).unconverted if x.operator in PRODUCTS]
     assert reasons == ["in float: its sums could overflow int32"] * len(in_float)
     assert [tensor(call).dtype for call in calls(summed, "concat")] == [other]
-    for a, b in zip(
-        run_for(mod, inputs, target), onnx_models.run_in_onnxruntime(model, inputs), strict=True
-    ):
+    # ONNX's reference fails on transposed groups. Without VNNI, ONNX Runtime's matmuls saturate.
+    feed = dict(zip(["x", "b", "y"], inputs, strict=True))
+    matmuls = Extractor(model).extract_model(list(feed), [x.name for x in model.graph.output[4:]])
+    want = onnx_models.run_in_onnxruntime(model, inputs)[:4]
+    want += ReferenceEvaluator(matmuls).run(None, feed)
+    for a, b in zip(run_for(mod, inputs, target), want, strict=True):
         assert (a.dtype, a.shape) == (b.dtype, b.shape)
         limit = {"int32": 0, "float32": 1e-5 * np.abs(b).max()}.get(str(a.dtype), 1)
         np.testing.assert_allclose(a.astype(float), b.astype(float), 0, limit)
