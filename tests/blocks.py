@@ -8,8 +8,12 @@ from tvm.script import ir as I
 from tvm.script import relax as R
 from tvm.target import Target
 
-AVX2 = Target({"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "haswell"})
-AVX512 = Target({"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "skylake-avx512"})
+
+def x86(cpu):
+    return Target({"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": cpu})
+
+
+AVX2, AVX512, VNNI = map(x86, ["haswell", "skylake-avx512", "cascadelake"])
 NEON = Target({"kind": "llvm", "mtriple": "aarch64-linux-gnu"})
 
 

@@ -7,7 +7,7 @@ import xml.dom.minidom
 import numpy as np
 import pytest
 import tvm
-from blocks import AVX2
+from blocks import AVX2, VNNI, x86
 from support import Graph, calls, symbol
 from tvm import relax
 from tvm.relax import op
@@ -22,8 +22,7 @@ from tvm_layout_ext.precision.budget import search
 from tvm_layout_ext.runtime.interface import Accuracy
 from tvm_layout_ext.runtime.runner import Runner
 
-VNNI = Target({"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "cascadelake"})
-SSE = Target({"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "x86-64"})
+SSE = x86("x86-64")
 HOPPER = {"kind": "cuda", "arch": "sm_90"}
 
 

@@ -4,11 +4,11 @@ import re
 
 import numpy as np
 import pytest
+from blocks import x86
 from emulation import arm, run_executable
 from support import Graph, assert_close, calls, symbol
 from tvm import relax
 from tvm.relax import op
-from tvm.target import Target
 
 import tvm_layout_ext as tle
 from tvm_layout_ext import pipeline
@@ -46,10 +46,6 @@ def running(graph, target=None):
         return executable, None
     runner = Runner(graph.mod, executable)
     return executable, lambda x: runner([x])
-
-
-def x86(cpu):
-    return Target({"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": cpu})
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from blocks import AVX2, x86
 from emulation import arm, run_on_arm
 from support import Graph, assert_rewrites, calls, symbol
 from tvm import relax
@@ -9,7 +10,6 @@ from tvm.relax import op
 from tvm.relax.op import nn
 from tvm.script import ir as I
 from tvm.script import relax as R
-from tvm.target import Target
 
 import tvm_layout_ext as tle
 from tvm_layout_ext.backends.cpu.machine import host_target, runs_here
@@ -20,10 +20,7 @@ from tvm_layout_ext.runtime.runner import Runner
 SCALE, FINE = relax.const(1 / 16, "float32"), relax.const(1 / 256, "float32")
 ZERO, NONE = relax.const(7, "uint8"), relax.const(0, "uint8")
 ALL = relax.const(np.arange(256, dtype="uint8"))
-AVX2, VBMI = (
-    Target({"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": cpu})
-    for cpu in ("haswell", "icelake-server")
-)
+VBMI = x86("icelake-server")
 
 
 def summed(mod):

@@ -5,11 +5,11 @@ import re
 import numpy as np
 import pytest
 import tvm
+from blocks import x86
 from emulation import arm, run_executable
 from support import Graph, assert_close, calls, symbol
 from tvm import relax
 from tvm.relax import op
-from tvm.target import Target
 
 import tvm_layout_ext as tle
 from tvm_layout_ext import pipeline
@@ -19,11 +19,6 @@ from tvm_layout_ext.backends.cpu.microkernels import MICROKERNELS, amx
 from tvm_layout_ext.compat import constant_data
 from tvm_layout_ext.kernel.nests import read_nests
 from tvm_layout_ext.runtime.runner import Runner
-
-
-def x86(cpu):
-    return Target({"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": cpu})
-
 
 # One row for each microkernel: a CPU that chooses it, and its instruction.
 ROWS = {

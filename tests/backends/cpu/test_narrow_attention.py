@@ -3,21 +3,18 @@
 import numpy as np
 import pytest
 from amx_emulation import Emulated, on_x86_linux
+from blocks import x86
 from emulation import arm, run_executable
 from support import Graph, assert_close, calls, symbol
 from tvm import tirx
 from tvm.relax import op
-from tvm.target import Target
 
 import tvm_layout_ext as tle
 from tvm_layout_ext.backends.cpu.machine import host_with_amx, runs_here
 from tvm_layout_ext.plugin.attention import masked_attention
 from tvm_layout_ext.runtime.runner import Runner
 
-ZEN, HASWELL = (
-    Target({"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": cpu})
-    for cpu in ("znver4", "haswell")
-)
+ZEN, HASWELL = x86("znver4"), x86("haswell")
 
 
 @pytest.mark.parametrize(

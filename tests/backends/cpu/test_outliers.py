@@ -3,6 +3,7 @@
 import numpy as np
 import onnx_models
 import pytest
+from blocks import AVX2, VNNI
 from compiling import run_for
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,7 +12,6 @@ from tvm import relax
 from tvm.relax import op
 from tvm.script import ir as I
 from tvm.script import relax as R
-from tvm.target import Target
 
 import tvm_layout_ext as tle
 from tvm_layout_ext.backends.cpu.machine import Machine
@@ -19,11 +19,6 @@ from tvm_layout_ext.backends.cpu.microkernels import pair_sums
 from tvm_layout_ext.backends.cpu.rewrites.outliers import split_outliers
 from tvm_layout_ext.backends.cpu.rewrites.quantized import sum_in_integers
 from tvm_layout_ext.ir.tensor import tensor
-
-AVX2, VNNI = (
-    Target({"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": cpu})
-    for cpu in ("haswell", "cascadelake")
-)
 
 
 def test_a_large_weight_becomes_a_sum_over_a_repeated_row():

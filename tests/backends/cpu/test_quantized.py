@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import onnx_models
 import pytest
+from blocks import AVX2
 from compiling import check_exactly, run_for
 from emulation import arm
 from onnx.reference import ReferenceEvaluator
@@ -16,7 +17,6 @@ from tvm.relax import op
 from tvm.relax.op import nn
 from tvm.script import ir as I
 from tvm.script import relax as R
-from tvm.target import Target
 
 import tvm_layout_ext as tle
 from tvm_layout_ext import pipeline
@@ -30,7 +30,6 @@ from tvm_layout_ext.runtime.runner import Runner
 from tvm_layout_ext.simplify import simplify
 
 SCALE, ZERO = relax.const(0.5, "float32"), relax.const(7, "uint8")
-AVX2 = Target({"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "haswell"})
 
 
 def test_moving_operators_work_on_the_bytes():
