@@ -125,6 +125,12 @@ def named(indices: Sequence[Extent], body: Body) -> tirx.Stmt:
     return local(len(indices), "int64", with_cells)
 
 
+def even_share(part: Expr, parts: Extent, count: Extent, body: Body) -> tirx.Stmt:
+    """`body(first, length)` for one of so many parts of a range."""
+    first, end = (tirx.truncdiv(int64(n * count), int64(parts)) for n in (part, part + 1))
+    return named([first, end - first], lambda share: body(*share))
+
+
 def strips(extent: Extent, width: int, body: Body) -> tirx.Stmt:
     """`body(start, count)` over whole strips of an axis, then over what is left."""
     extent = plain(extent)

@@ -59,8 +59,7 @@ def block(
     """Each sum has `runs` runs of `run` steps. There are `strips` tiles side by side."""
     step_bytes = tile.columns * kernel.depth * kernel.right.bits // 8
     steps, all_strips = estimate_elements([runs, run]), estimate_elements([strips])
-    # The panel in use and the next share the cache with the data.
-    most = machine.level2 // 4 // step_bytes
+    most = machine.room_for_weights // step_bytes
     pieces, panel = 1, 0
     if isinstance(runs, int) and isinstance(run, int) and steps > most and tile.rows > 1:
         piece = _largest_divisor(run, most)
@@ -70,7 +69,7 @@ def block(
 
     streams = machine.outgrows_cache(steps * step_bytes * all_strips)
     tile_bytes = tile.rows * estimate_elements([run]) * kernel.depth * kernel.left.bits // 8
-    cached = machine.level2 // 3 // max(tile_bytes, 1)
+    cached = machine.room_for_rows // max(tile_bytes, 1)
     hiding = _TILES_TO_HIDE_MEMORY // math.ceil(tile.rows / _USUAL_ROWS)
     tiles = max(cached, hiding) if streams else math.ceil(_LEAST_STEPS / max(steps, 1))
     tiles = max(tiles, hiding) if widens else tiles
@@ -89,7 +88,7 @@ def patches_per_task(
     machine: Machine, tile: Tile, points: int, channels: int, patches: Extent, strips: int
 ) -> int:
     """In tiles, for Winograd's convolution. Their sums at all points stay cached."""
-    most = max(machine.level2 // 3 // (points * tile.rows * tile.columns * 4), 1)
+    most = max(machine.room_for_rows // (points * tile.rows * tile.columns * 4), 1)
     if not isinstance(patches, int):
         return most
     count = math.ceil(patches / tile.rows)

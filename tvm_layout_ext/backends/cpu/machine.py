@@ -39,6 +39,16 @@ class Machine:
         """Whether one row reads its weights faster unaided, as on AMD cores before AVX-512."""
         return "sse4a" in self.features and "avx512f" not in self.features
 
+    @property
+    def room_for_weights(self) -> int:
+        """In the cache, for a panel that is in use. The next panel and the data need room too."""
+        return self.level2 // 4
+
+    @property
+    def room_for_rows(self) -> int:
+        """In the cache, for the data or the sums of a task."""
+        return self.level2 // 3
+
     def outgrows_cache(self, size: float) -> bool:
         """Whether so many bytes leave a core's cache before their next use. They get half of it."""
         return size > self.level2 // 2

@@ -7,6 +7,7 @@ block by block, and each block is then scaled and added to the float32 sums.
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from tvm import tirx
@@ -59,12 +60,11 @@ class BlockLoops:
         self.data, self.data_factors = operands[False, not self.is_rounded], operands[False, True]
         self.strips, self.blocks, self.words_in_block, _ = map(fixed, shape_of(self.words))
         self.steps = product.size // self.kernel.depth
-        # The unpacked panel shares the cache with the task's rows.
-        most = max(machine.level2 // 4 // (self.steps * self.width * 4), 1)
+        most = max(machine.room_for_weights // (self.steps * self.width * 4), 1)
         self.panels = -(-self.blocks // most)
         self.panel = -(-self.blocks // self.panels)
         row_bytes = self.panel * product.size * self.kernel.right.bits // 8
-        self.tiles = min(max(machine.level2 // 3 // row_bytes, _LEAST_ROWS), _MOST_ROWS)
+        self.tiles = min(max(machine.room_for_rows // row_bytes, _LEAST_ROWS), _MOST_ROWS)
         self.tiles //= self.height
 
     def statement(self) -> tirx.Stmt:
@@ -77,10 +77,7 @@ class BlockLoops:
 
             def task(indices: list[Expr]) -> tirx.Stmt:
                 part, strip = indices
-                first, end = (
-                    tirx.truncdiv(int64(n * tiles), int64(parts)) for n in (part, part + 1)
-                )
-                return emit.named([first, end - first], lambda own: self._many_rows(strip, *own))
+                return emit.even_share(part, parts, tiles, partial(self._many_rows, strip))
 
             return emit.threads([parts, self.strips], self.nest.work, task, is_coarse=True)
 

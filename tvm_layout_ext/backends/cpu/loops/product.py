@@ -175,13 +175,13 @@ class ProductLoops:
         def task(indices: list[Expr]) -> tirx.Stmt:
             *batch, group, part, strip = indices
             at = dict(zip(self.batch, batch, strict=True))
-            first, end = (tirx.truncdiv(int64(n * tiles), int64(parts)) for n in (part, part + 1))
             held = most if self.panels > 1 else 1  # the tiles whose sums wait for another panel
             sums = emit.array(held * self.tile.rows * self.tile.columns, self.kernel.total.dtype)
-            work = emit.named(
-                [first, end - first],
-                lambda share: self._task(_Task(at, group, strip, share[0], share[1], sums)),
-            )
+
+            def share(first: Expr, count: Expr) -> tirx.Stmt:
+                return self._task(_Task(at, group, strip, first, count, sums))
+
+            work = emit.even_share(part, parts, tiles, share)
             return emit.sequence([(emit.allocate if held > 1 else emit.on_stack)(sums), work])
 
         extents = [*self.batch.values(), self.product.groups, parts, self.strips]

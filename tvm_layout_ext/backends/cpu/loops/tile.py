@@ -13,7 +13,7 @@ from ....ir.extents import Extent, int64
 from ....kernel import emit
 from ....kernel.addresses import held, read, write
 from ....kernel.formulas import in_all_lanes
-from ..microkernels import Microkernel, Tile
+from ..microkernels import MOST_STEPS_IN_A_TURN, Microkernel, Tile
 
 PAGE = 4096  # in bytes. The CPU foresees a stream only within one.
 _CACHE_LINE = 64
@@ -109,14 +109,8 @@ class TileProduct:
             begin = tirx.IfThenElse(self.resumes, resume, begin)
 
         # Several steps for each turn of the loop, whose counters compete with them for the core.
-        many = next(
-            (
-                n
-                for n in (4, 2)
-                if isinstance(self.run, int) and self.run % n == 0 and self.run >= 16 * n
-            ),
-            1,
-        )
+        known = self.run if isinstance(self.run, int) else 0
+        many = next((n for n in (MOST_STEPS_IN_A_TURN, 2) if known % n == 0 and known >= 16 * n), 1)
 
         def turn(first: Expr, k: Expr, step: Expr) -> tirx.Stmt:
             steps = emit.unrolled(

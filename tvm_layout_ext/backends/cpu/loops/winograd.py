@@ -167,11 +167,10 @@ class WinogradLoops:
 
         def task(indices: list[Expr]) -> tirx.Stmt:
             part, strip = indices
-            first, end = (tirx.truncdiv(int64(n * tiles), int64(parts)) for n in (part, part + 1))
             sums = emit.array(self.points * apart, self.kernel.total.dtype)
 
-            def work(share: list[Expr]) -> tirx.Stmt:
-                start, count = share[0] * height, share[1]
+            def work(first: Expr, count: Expr) -> tirx.Stmt:
+                start = first * height
                 products = emit.loop(
                     self.points,
                     lambda p: emit.loop(
@@ -190,7 +189,7 @@ class WinogradLoops:
                     ]
                 )
 
-            return emit.sequence([emit.allocate(sums), emit.named([first, end - first], work)])
+            return emit.sequence([emit.allocate(sums), emit.even_share(part, parts, tiles, work)])
 
         return emit.threads([parts, self.strips], self.nest.work, task, is_coarse=True)
 

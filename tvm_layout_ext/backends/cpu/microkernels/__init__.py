@@ -7,10 +7,11 @@ import pkgutil
 from ....precision.formats import INT8, INT16, INT32, UINT8, Format
 from ..machine import Machine
 from .amx import MatrixKernel
-from .record import Microkernel, Sizes, Tile, pair_sums
+from .record import MOST_STEPS_IN_A_TURN, Microkernel, Sizes, Tile, pair_sums
 
 __all__ = [
     "MICROKERNELS",
+    "MOST_STEPS_IN_A_TURN",
     "MatrixKernel",
     "Microkernel",
     "Sizes",

@@ -17,6 +17,7 @@ from ..machine import Machine
 _PIPELINE_DEPTH = 8
 # Each row of a tile holds an address, and general registers run out first.
 _MOST_ROWS = 8
+MOST_STEPS_IN_A_TURN = 4  # of a tile's loop, which is unrolled if they divide a run
 _MANY = 1024  # so many rows or columns that a partial tile at their end counts for nothing
 
 

@@ -70,7 +70,7 @@ def _left(bb: relax.BlockBuilder, call: relax.Call, product: Product) -> relax.E
 
 def _in_fewest_bytes(machine: Machine, product: Product, weight: np.ndarray) -> Product:
     """The data and the sums stay float32, so no value changes."""
-    if weight.nbytes <= machine.level2 // 4:
+    if weight.nbytes <= machine.room_for_weights:
         return product
     stored = Format.of(narrowest(machine, weight).dtype)
     kernel = microkernels.choose(machine, FLOAT32, stored, FLOAT32) or product.kernel

@@ -12,9 +12,8 @@ from tvm.relax import Expr, op
 from ....ir.constants import from_numpy
 from ....simplify.builder import Builder
 from ..machine import Machine
-from ..microkernels import Microkernel, integer_kernel, pair_sums
+from ..microkernels import MOST_STEPS_IN_A_TURN, Microkernel, integer_kernel, pair_sums
 
-_TERMS_IN_A_TURN = 16  # of a tile's loop, which is unrolled if they divide the sum
 # In cycles, for a term of the data:
 _COPYING, _GATHERING = 1 / 8, 3
 
@@ -52,7 +51,7 @@ def split_outliers(machine: Machine, weight: np.ndarray) -> Split:
     tops = sizes.max(1) * is_split
     passes = {done: np.flatnonzero(tops > done) for done in range(most, tops.max(), most)}
     repeated = np.concatenate(list(passes.values()))
-    filling = -(terms + len(repeated)) % _TERMS_IN_A_TURN
+    filling = -(terms + len(repeated)) % (MOST_STEPS_IN_A_TURN * small.depth)
     added = len(repeated) + filling
     moving = terms * _COPYING + added * _GATHERING
     if _cycles(small, terms + added, columns) + moving >= _cycles(usual, terms, columns):

@@ -103,7 +103,7 @@ def _operands(
     kernel = integer_kernel(machine, run, split.largest)
     if kernel is None:
         return INT16, INT16, 1
-    if kernel.right.nbytes(split.weight.size) > machine.level2 // 4:  # reading it takes time
+    if kernel.right.nbytes(split.weight.size) > machine.room_for_weights:  # reading it takes time
         kernel = choose(machine, kernel.left, INT8, INT32, run, 0) or kernel
     return kernel.left, kernel.right, kernel.depth
 
