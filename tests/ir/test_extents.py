@@ -15,6 +15,7 @@ from tvm_layout_ext.ir.extents import (
     holds,
     int64,
     is_spelt_alike,
+    lowest,
     provably_equal,
     rounding,
     simplify,
@@ -66,6 +67,11 @@ def test_same_padding_has_a_short_form():
     assert shortest(tirx.truncdiv(total + 1, 2)) == 1
 
 
+def test_a_strided_extent_is_bounded_by_its_source():
+    assert lowest((N + 1) // 2 - (N + 3) // 4 * 2) == -1
+    assert lowest(N // 4 - N // 2) < -(2**20)
+
+
 STEPS = [operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod]
 STEPS += [tirx.min, tirx.max, tirx.truncdiv]
 
@@ -80,6 +86,7 @@ def test_a_short_form_is_equal_at_every_size(seed):
         both = parts[-1], shortest(parts[-1])
         for size in *range(9), 1000, 4097:
             assert len({simplify(substitute(int64(e), {N: size})) for e in both}) == 1
+            assert lowest(parts[-1]) <= simplify(substitute(int64(parts[-1]), {N: size}))
 
 
 def test_equality_knows_that_no_symbol_is_negative():

@@ -294,3 +294,19 @@ def test_extents_that_are_formulas_do_not_stop_fusion():
 def test_an_unknown_stage_raises():
     with pytest.raises(KeyError, match="did you mean 'fuse'"):
         lowered(Graph(lambda g: op.exp(g.input(3))), "fusing")
+
+
+@pytest.mark.parametrize(("taps", "padding"), [(3, 1), (5, 2), (4, [0, 1, 3, 2])])
+def test_strided_windows_keep_their_edges_at_every_free_size(taps, padding):
+    def body(g):
+        x = g.conv(image(g, 3, 9, is_free=True), 16, 3, strides=2, padding=1)
+        x = g.conv(x, 16, taps, groups=16, strides=2, padding=padding)
+        return nn.max_pool2d(x, 3, 2, 1)
+
+    graph = Graph(body)
+    ours, plain = (
+        Runner(graph.mod, make(graph.mod, "llvm")) for make in (tle.compile, tvm.compile)
+    )
+    for width in range(5, 140, 3):
+        inputs = [np.random.default_rng(width).standard_normal((1, 3, 9, width), "float32")]
+        assert_close(ours(inputs), plain(inputs), 1e-5)

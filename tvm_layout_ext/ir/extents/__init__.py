@@ -1,4 +1,4 @@
-"""The algebra of extents. `rounding` and `periodic` have forms that only readers need."""
+"""The algebra of extents. `rounding` and `periodic` also have forms for the readers."""
 
 from .algebra import (
     broadcast,
@@ -14,6 +14,7 @@ from .algebra import (
     simplest,
 )
 from .hints import NOMINAL_EXTENT, declared_bounds, estimate_elements, size_hint
+from .periodic import lowest
 from .proofs import bounds, equal, holds, is_long, is_spelt_alike, provably_equal, simplify
 from .terms import (
     LARGEST_EXTENT,
@@ -48,6 +49,7 @@ __all__ = [
     "is_long",
     "is_spelt_alike",
     "least",
+    "lowest",
     "plain",
     "product",
     "provably_equal",

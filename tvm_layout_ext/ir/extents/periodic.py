@@ -11,8 +11,8 @@ import numpy as np
 from tvm import tirx
 from tvm.ir import Expr, Var
 
-from .proofs import simplify
-from .terms import Extent, symbols
+from .proofs import bounds, simplify
+from .terms import Extent, int64, symbols
 
 _LONGEST_PERIOD = 1 << 14
 _PAIRWISE = {tirx.Add: np.add, tirx.Sub: np.subtract, tirx.Min: np.minimum, tirx.Max: np.maximum}
@@ -53,6 +53,13 @@ def _pattern(expr: Expr) -> _Pattern | None:
     if isinstance(expr, tirx.FloorDiv) or (isinstance(expr, tirx.Div) and is_positive):
         return _Pattern(a.values // number, a.step // number)
     return _Pattern(a.values % number, 0) if isinstance(expr, tirx.FloorMod) else None
+
+
+def lowest(extent: Extent) -> int:
+    """A bound from below. It sees that `n // 2 - n // 4 * 2` is small, which TVM does not."""
+    extent = int64(simplify(extent))
+    pattern = _pattern(extent) if len(symbols(extent)) == 1 else None
+    return int(pattern.values.min()) if pattern and pattern.step >= 0 else bounds(extent)[0]
 
 
 def shortest(extent: Extent) -> Extent:

@@ -13,6 +13,7 @@ from ....ir.extents import Extent, int64
 from ....kernel import emit
 from ....kernel.addresses import held, read, write
 from ....kernel.formulas import in_all_lanes
+from ....kernel.stages import find_all
 from ..microkernels import MOST_STEPS_IN_A_TURN, Microkernel, Tile
 
 PAGE = 4096  # in bytes. The CPU foresees a stream only within one.
@@ -131,7 +132,7 @@ class TileProduct:
         return emit.sequence(
             [
                 *map(emit.allocate, [*totals, starts]),
-                emit.unrolled(rows, lambda r: write(starts, r, int64(self.left.row(r)))),
+                self._find_rows(starts),
                 begin,
                 emit.hidden(
                     self.run // many,
@@ -144,6 +145,15 @@ class TileProduct:
                 ),
             ]
         )
+
+    def _find_rows(self, starts: Var) -> tirx.Stmt:
+        """Dividing costs as much as a short sum, so a tile within one line does it only once."""
+        left, rows, first = self.left, self.tile.rows, int64(self.left.row(int64(0)))
+        each = emit.unrolled(rows, lambda r: write(starts, r, int64(left.row(r))))
+        if not find_all(tirx.Div, first) + find_all(tirx.FloorDiv, first):
+            return each
+        evenly = emit.unrolled(rows, lambda r: write(starts, r, first + r * left.pitch))
+        return tirx.IfThenElse(int64(left.even(int64(0))) >= rows, evenly, each)
 
     def _step(self, totals: list[Var], starts: Var, first: Expr, k: Expr, step: Expr) -> tirx.Stmt:
         kernel, lanes = self.kernel, self.kernel.lanes

@@ -14,8 +14,8 @@ from ....ir.extents import (
     estimate_elements,
     fixed,
     greatest,
-    holds,
     int64,
+    lowest,
     simplify,
     substitute,
 )
@@ -145,15 +145,12 @@ class WindowLoops:
             if not isinstance(by_row, int) or not isinstance(by_tap, int):
                 needed.append(edge)
                 continue
-            worst = first if by_row > 0 else last
-            safe = [  # by the room that they add
-                row * by_row + tap * by_tap
-                for row, tap in places
-                if holds(substitute(edge, {self.along: worst + row, self.tap: tap}))
-            ]
-            if len(safe) < len(places):
-                added = self.row * by_row + self.tap * by_tap
-                needed.append(tirx.any(added >= min(safe), edge) if safe else edge)
+            worst = substitute(room, {self.along: first if by_row > 0 else last, self.tap: 0})
+            lacking = isinstance(edge, tirx.LT | tirx.GT) - lowest(worst)
+            gains = [row * by_row + tap * by_tap for row, tap in places]
+            if min(gains) < lacking:
+                gain = self.row * by_row + self.tap * by_tap
+                needed.append(tirx.any(gain >= lacking, edge) if max(gains) >= lacking else edge)
         return needed
 
     def _cases(self, tile: Expr) -> list[_Variant]:
