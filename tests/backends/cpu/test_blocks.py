@@ -22,7 +22,7 @@ RNG = np.random.default_rng(0)
 def weight(blocks, columns, has_zeros=False, dtype="float32"):
     """The call, and the matrix that it stands for. Two columns lie at the ends of the range."""
     codes = RNG.integers(0, 2**blocks.bits, (columns, blocks.length))
-    codes[0], codes[1] = 0, 2**blocks.bits - 1
+    codes[0], codes[-1] = 0, 2**blocks.bits - 1
     scales = RNG.uniform(-1, 1, (columns, blocks.count)).astype(dtype).astype("float32")
     zeros = RNG.integers(0, 2**blocks.bits, scales.shape) if has_zeros else scales * 0 + 3
     block = np.arange(blocks.length) // blocks.size
@@ -85,6 +85,7 @@ def test_data_stays_float32_unless_it_may_be_rounded():
         weight(Blocks(4, 32, 2100, (), True), 70, True, "bfloat16"),
         weight(Blocks(2, 10, 2100, (), True), 5, False, "float16"),
         weight(Blocks(4, 64, 2100, levels, True), 16),
+        weight(Blocks(4, 32, 2100, (), True), 1),
     ]
 
     def body(g):

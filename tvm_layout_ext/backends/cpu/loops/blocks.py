@@ -19,7 +19,7 @@ from ....kernel import emit
 from ....kernel.addresses import read, write
 from ....kernel.formulas import in_all_lanes
 from ....kernel.nests import Nest
-from ....kernel.stages import find_all, shape_of, variables
+from ....kernel.stages import find_all, shape_of
 from ....plugin.ops.blocks import level
 from ..descriptions import WORD, BlockProduct
 from ..machine import Machine
@@ -51,9 +51,11 @@ class BlockLoops:
         self.lanes, self.vectors = self.kernel.lanes, self.width // self.kernel.lanes
 
         # By whether they belong to the weight, and whether they hold floats.
+        term = nest.accumulation.term
         operands = {
-            (self.column in variables(load), "float" in str(load.ty)): loaded_buffer(load)
-            for load in find_all(Load, nest.accumulation.term)
+            (is_weight, "float" in str(load.ty)): loaded_buffer(load)
+            for is_weight, side in ((False, term.a), (True, term.b))
+            for load in find_all(Load, side)
         }
         self.is_rounded = self.kernel.depth > 1
         self.words, self.factors = operands[True, False], operands[True, True]
