@@ -159,3 +159,11 @@ def test_a_full_buffer_is_refused_and_stays_as_it_was():
     with pytest.raises(ValueError, match=r"'keys' is float32\[2, 2, 10, 16\], but is bound to"):
         bound_step(sessions()[0], caches, feed_for((10, 10)))
     np.testing.assert_array_equal(caches, before)
+
+
+def test_a_refused_step_leaves_a_bound_cache_as_it_was():
+    before = noise(2, 2, 2, 9, 16)
+    caches = [cache(x) for x in before]
+    with pytest.raises(ValueError, match="seqlens_k does not fit"):
+        bound_step(sessions()[0], caches, feed_for([2, 7]) | {"x": noise(2, 8, 128)})
+    np.testing.assert_array_equal(caches, before)

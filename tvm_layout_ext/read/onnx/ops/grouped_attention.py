@@ -89,9 +89,10 @@ def _step(graph: Builder, sizes: _Sizes, form: _Form) -> _Step:
         staying = emit(graph, op.minimum(staying, scalar(graph, slots) - one))
     starts, keys = emit(graph, starts), emit(graph, keys)
     limits = [(zero, first), (zero, last), (starts, held), (used, scalar(graph, read))]
-    graph.assert_that(all_of(graph, [op.less_equal(*pair) for pair in limits]), _WRONG_LENGTHS)
-    # That check comes last, so wrong lengths must do no harm before it.
-    starts = emit(graph, op.minimum(op.maximum(starts, zero), held))
+    fits = all_of(graph, [op.less_equal(*pair) for pair in limits])
+    graph.assert_that(fits, _WRONG_LENGTHS)
+    # That check comes last, so a row with wrong lengths writes nothing into a bound cache.
+    starts = emit(graph, op.where(fits, op.maximum(starts, zero), scalar(graph, slots)))
 
     own, final = (emit(graph, op.expand_dims(x, [1, 3])) for x in (positions, last))
     other = emit(graph, op.expand_dims(keys, [1, 2]))
