@@ -173,6 +173,47 @@ def test_a_state_whose_rank_changes_needs_counted_steps():
         tle.load(net("float[2] x, int64 n", "y", nodes))
 
 
+def test_a_branch_that_would_change_the_states_rank_raises_only_if_it_is_taken():
+    step = """u = Unsqueeze (STEP, axis0) end = Add (u, k) part = Slice (x, u, end)
+        size = Shape <end = 1> (part) is_one = Equal (size, axis1)
+        row = If (is_one) <then_branch = t () => (float[] a) { a = Squeeze (part, axis0) },
+            else_branch = e () => (float[] b) { b = Identity (part) }>
+        new = Add (h, row)"""
+    nodes = loop("y", ["h0"], ["float[] h"], ["float[] new"], step)
+    model = net("float[t,5] x, float[5] h0, int64 n, int64[1] k", "y", nodes)
+    mod, ours = check(model, [noise(4, 5), noise(5), number(3), number([1])])
+    assert list(mod["main"].ret_ty.shape) == [5]
+    with pytest.raises(ValueError, match="changes the rank of a loop's state"):
+        ours([noise(4, 5), noise(5), number(3), number([2])])
+
+
+def with_list(step):
+    nodes = loop("last", ["start"], ["seq(float[?]) old"], ["seq(float[?]) new"], step)
+    ends = "y = SequenceAt (last, zero) z = SequenceAt (last, back)"
+    return net(
+        "float[3] a, float[m] b, int64 n", "y z", "start = SequenceConstruct (a, b)", nodes, ends
+    )
+
+
+def test_the_items_of_a_sequence_that_keeps_its_length_may_be_replaced():
+    step = """p = SequenceAt (old, zero) q = Cos (p) rest = SequenceErase (old, zero)
+        new = SequenceInsert (rest, q, zero)"""
+    check(with_list(step), *([noise(3), noise(5), number(n)] for n in (0, 3)))
+
+
+def test_the_items_of_a_growing_sequence_that_is_read_need_one_shape():
+    step = "p = SequenceAt (old, back) q = Cos (p) new = SequenceInsert (old, q)"
+    _, ours = check(with_list(step), [noise(3), noise(3), number(3)])
+    with pytest.raises(ValueError, match="the items of a sequence differ in shape"):
+        ours([noise(3), noise(5), number(3)])
+
+
+@pytest.mark.parametrize("rows", [3, "t"])
+def test_unbind_as_pytorch_exports_it_drops_the_axis(rows):
+    nodes = "items = SplitToSequence <keepdims = 0> (x, one) y = SequenceAt (items, two)"
+    check(net(f"float[{rows},5] x", "y", nodes, one=number(1)), [noise(3, 5)])
+
+
 def test_work_leaves_the_step_unless_it_may_fail():
     step = """a = MatMul (x, w) b = Gather (x, k) q = Div (k, k) c = Gather (x, q)
         new = Sum (h, a, b, c)"""

@@ -13,6 +13,7 @@ class Subgraph:
     graph: ir.Graph
     model: ir.Model
     # Reads it once, from its inputs. `steps_left` says how often that will be done again.
+    # Its first outputs must have the ranks of the tensors in `like`.
     read: Callable[..., list[Any]]
 
     @property

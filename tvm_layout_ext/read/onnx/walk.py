@@ -109,6 +109,7 @@ class Walk:
         self.caller: str | None = None  # and the name of the node that calls it
         self.values: dict[ir.Value, Held] = {}
         self.is_in_loop = False
+        self.ranks: dict[ir.Value, int] = {}  # that the next state of a loop must have
 
     def module(self, params: Mapping[ir.Value, relax.Var]) -> tvm.IRModule:
         self.values = {**self.weights, **params}
@@ -181,11 +182,19 @@ class Walk:
                     # What follows depends on the ranks, and so becomes part of each branch.
                     self.growth.split()
                     both = [
-                        functools.partial(self._run, [*branch, *pending], outputs)
+                        functools.partial(self._run_forked, [*branch, *pending], outputs)
                         for branch in branches
                     ]
                     return branching.fork(self.graph, condition, both)
         return list(map(self._get, outputs))
+
+    def _run_forked(self, nodes: Sequence[Step], outputs: Sequence[ir.Value]) -> list[Held]:
+        """Exporters write branches of another rank that are never taken, as for a squeeze."""
+        results = self._run(nodes, outputs)
+        for output, x in zip(outputs, results, strict=True):
+            if output in self.ranks and is_tensor(x) and x.ty.ndim != self.ranks[output]:
+                raise UserError(f"{output.name!r} changes the rank of a loop's state")
+        return results
 
     def _join_where_ranks_agree(
         self, choice: ir.Node, condition: relax.Expr, pending: collections.deque[Step]
@@ -197,7 +206,7 @@ class Walk:
             return False
         self._run(join.outside, ())
         both = [
-            functools.partial(self._run, [*branch, *join.inside], join.results)
+            functools.partial(self._run_forked, [*branch, *join.inside], join.results)
             for branch in self._branches(choice)
         ]
         results = branching.fork(self.graph, condition, both)
@@ -313,13 +322,17 @@ class Walk:
         results = converter(node, *inputs, **values)
         return results if isinstance(results, tuple) else [results]
 
-    def _apply(self, body: ir.Graph, *inputs: Held, steps_left: int = 0) -> list[Held]:
+    def _apply(
+        self, body: ir.Graph, *inputs: Held, steps_left: int = 0, like: Sequence[Held] = ()
+    ) -> list[Held]:
         self.values.update(zip(body.inputs, inputs, strict=True))
-        before, was_in_loop, self.is_in_loop = self.growth.repeats, self.is_in_loop, True
+        before, outer = self.growth.repeats, (self.is_in_loop, self.ranks)
+        pairs = zip(body.outputs, like, strict=False)
+        self.is_in_loop, self.ranks = True, {v: x.ty.ndim for v, x in pairs if is_tensor(x)}
         try:
             results = self._run(list(body), body.outputs)
         finally:
-            self.is_in_loop = was_in_loop
+            self.is_in_loop, self.ranks = outer
         self.growth.expect((self.growth.repeats - before) * steps_left)
         return results
 

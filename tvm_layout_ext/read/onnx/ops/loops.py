@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from tvm.relax import Expr, op
 
@@ -92,35 +92,54 @@ def _unrolled_loop(
     return *state, *(op.stack(column) for column in _columns(steps))
 
 
+class _Resized(Exception):
+    """Names a sequence of the state whose length a step changes."""
+
+
 def _loop(
-    node: Node, count: Given | None, goes_on: Given, state: Results, body: Subgraph
+    node: Node,
+    count: Given | None,
+    goes_on: Given,
+    state: Results,
+    body: Subgraph,
+    resized: frozenset[int] = frozenset(),
 ) -> Results:
-    """What a step appends to a sequence is one of its outputs, unless it may read the items."""
+    """The items of a sequence that keeps its length are part of the state. What a step appends to
+    another is one of its outputs, unless it may read the items: then they are carried as a stack.
+    """
     graph = node.graph
     if any(x is None for x in state):
         raise Decline("its state is an empty optional, and its steps are not counted")
     lists = {i: x for i, x in enumerate(state) if isinstance(x, list)}
     axes = {i: joining_axis(body.model, body.graph.inputs[2 + i]) for i in lists}
-    is_read = "SequenceAt" in body.operators
-    stacks = {i for i, x in lists.items() if is_read and axes[i] is None and x and is_counted(x)}
-    growing = lists.keys() - stacks
+    steady = {i for i, x in lists.items() if x and is_counted(x)} - resized
+    stacks = {i for i in resized if axes[i] is None and "SequenceAt" in body.operators}
+    growing = lists.keys() - steady - stacks
 
-    def carried(values: Sequence[Expr]) -> list[Expr]:
-        kept = ((i, x) for i, x in enumerate(values[: len(state)]) if i not in growing)
-        return [together(graph, x, None).tensor if i in stacks else x for i, x in kept]
+    def carried(values: Sequence[Expr]) -> Iterator[Expr]:
+        for i, x in enumerate(values[: len(state)]):
+            if i in steady:
+                if not is_counted(x) or len(x) != len(lists[i]):
+                    raise _Resized(i)
+                yield from x
+            elif i not in growing:
+                yield together(graph, x, None).tensor if i in stacks else x
 
     def whole(tensors: list[Expr], joined: dict[int, Expr]) -> list[Expr]:
-        values = list(tensors)
-        for i, items in lists.items():
-            if i in stacks:
-                values[i] = [Many(values[i])]
-            else:
-                values.insert(i, [*items, Many(joined[i], axes[i])] if i in joined else items)
-        return values
+        rest = iter(tensors)
+
+        def value(i: int) -> Value:
+            if i in growing:
+                return [*lists[i], Many(joined[i], axes[i])] if i in joined else lists[i]
+            if i in steady:
+                return [next(rest) for _ in lists[i]]
+            return [Many(next(rest))] if i in stacks else next(rest)
+
+        return list(map(value, range(len(state))))
 
     def step(done: Extent, tensors: list[Expr], joined: dict[int, Expr]) -> Outcome:
-        given = whole(tensors, joined)
-        again, *results = body.read(scalar(graph, done), constant(True, "bool"), *given)
+        counters, given = (scalar(graph, done), constant(True, "bool")), whole(tensors, joined)
+        again, *results = body.read(*counters, *given, like=[None, *given])
         pieces = {}
         for i, result in enumerate(results):
             if i in growing and (new := appended_to(given[i], result)):
@@ -128,9 +147,12 @@ def _loop(
                 pieces[i] = Piece(x, axis_of(axes[i] or 0, x.ty.ndim))
             elif len(state) <= i < len(node.wanted) and node.wanted[i]:
                 pieces[i] = looping.stacked(graph, result)
-        return Outcome(again, carried(results), pieces)
+        return Outcome(again, list(carried(results)), pieces)
 
-    last, joined = looping.repeat(graph, count, goes_on, carried(state), step)
+    try:
+        last, joined = looping.repeat(graph, count, goes_on, list(carried(state)), step)
+    except _Resized as sequence:
+        return _loop(node, count, goes_on, state, body, resized.union(sequence.args))
     return *whole(last, joined), *map(joined.get, range(len(state), len(node.wanted)))
 
 
@@ -171,19 +193,19 @@ def scan(
         graph.assert_that(equal(length, count), "the inputs of a Scan differ in length")
     axes, directions = scan_output_axes or zeros, scan_output_directions or zeros
 
-    def step(done: Extent, state: Sequence[Expr], steps_left: int = 0) -> list[Expr]:
+    def step(done: Extent, state: Sequence[Expr], **options: object) -> list[Expr]:
         items = [
             looping.item(graph, x, count - 1 - done if is_back else done, axis)
             for x, axis, is_back in scanned
         ]
-        return body.read(*state, *items, steps_left=steps_left)
+        return body.read(*state, *items, **options)
 
     def unrolled(most: int) -> Results:
         if (total := _known(graph, count)) > most:
             raise Decline("it takes too many steps")
         state, steps = start, []
         for done in range(total):
-            results = step(done, state, total - done - 1)
+            results = step(done, state, steps_left=total - done - 1)
             state, outputs = tuple(results[: len(state)]), results[len(state) :]
             steps.append(outputs)
         return *state, *(
@@ -192,7 +214,7 @@ def scan(
         )
 
     def outcome(done: Extent, state: list[Expr], _: object) -> Outcome:
-        results = step(done, state)
+        results = step(done, state, like=state)
         outputs = zip(results[len(state) :], axes, strict=False)
         pieces = {i: looping.stacked(graph, x, axis) for i, (x, axis) in enumerate(outputs)}
         return Outcome(True, results[: len(state)], pieces)

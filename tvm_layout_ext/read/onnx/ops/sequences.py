@@ -8,7 +8,7 @@ from typing import TypeAlias
 from tvm.relax import Expr, op
 
 from ....errors import Decline
-from ....ir.extents import Extent, product, provably_equal, simplify
+from ....ir.extents import Extent, equal, product, provably_equal, simplify
 from ....simplify.builder import Builder
 from ...parts import moving
 from ...parts.values import (
@@ -26,6 +26,10 @@ from ...parts.values import (
 from ..node import Node, Value, converts
 
 _UNCOUNTED = "the length of its sequence comes at run time"
+_UNLIKE = (
+    "the items of a sequence differ in shape, and their count comes at run time. "
+    "Give `shapes` that fix the count, or keep the items that are read in variables of their own."
+)
 _MOST_PARTS = 1024  # the module grows with each
 
 
@@ -65,6 +69,9 @@ def together(graph: Builder, items: Items, axis: int | None) -> Many:
 
     if not (parts := list(map(part, items))):
         raise Decline("its sequence is empty")
+    for other in parts[1:] if axis is None else ():
+        for a, b in zip(shape_of(parts[0])[1:], shape_of(other)[1:], strict=False):
+            graph.assert_that(equal(a, b), _UNLIKE)
     return Many(parts[0] if len(parts) == 1 else emit(graph, op.concat(parts, axis or 0)), axis)
 
 
@@ -155,7 +162,8 @@ def split(
     if split is not None and split.ty.ndim:
         return moving.split(graph, x, axis, extents(graph, split))
     each = 1 if split is None else numbers(graph, split, "split")[0]
-    keeps_axis = keepdims or split is not None
+    # The specification would keep it for any `split`, but PyTorch's unbind and ONNX Runtime do not.
+    keeps_axis = keepdims or each != 1
     if each == 1 and not (isinstance(extent, int) and extent <= _MOST_PARTS):
         order = [axis, *range(axis), *range(axis + 1, len(shape))]
         stack = emit(graph, op.permute_dims(x, order)) if axis else x
