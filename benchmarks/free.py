@@ -3,10 +3,12 @@
 python benchmarks/free.py [MODEL ...]
 """
 
+import functools
 import statistics
 import sys
 import tempfile
 import time
+import timeit
 from collections.abc import Callable
 from pathlib import Path
 
@@ -18,7 +20,7 @@ from speed import isolated, peak_megabytes
 import tvm_layout_ext as tle
 
 NAMES = ["shufflenet_v2_x0_5_free", "mobilenet_v3_small_free", "minilm_free"]
-ROUNDS, RUNS_PER_TURN, SIZES = 40, 10, 60
+ROUNDS, RUNS_PER_TURN, SIZES = 200, 10, 60
 
 
 def usual_input(name: str) -> np.ndarray:
@@ -28,7 +30,10 @@ def usual_input(name: str) -> np.ndarray:
 
 
 def race(name: str, library: Path) -> list[float]:
-    """The median CPU time with free extents, and with fixed ones. They take turns."""
+    """The median CPU time with free extents, and its median ratio to that with fixed ones.
+
+    They take turns, and each ratio is of one round, since the machine's speed drifts.
+    """
     free, x = tle.Session(models.onnx_file(name)), usual_input(name)
     feed = {(given := free.get_inputs()[0].name): x}
     fixed = tle.Session(models.onnx_file(name), shapes={given: x.shape})
@@ -37,11 +42,10 @@ def race(name: str, library: Path) -> list[float]:
     times: dict[tle.Session, list[float]] = {free: [], fixed: []}
     for _ in range(ROUNDS):
         for session, own in times.items():
-            for _ in range(RUNS_PER_TURN):
-                start = time.process_time()
-                session.run(None, feed)
-                own.append(time.process_time() - start)
-    return list(map(statistics.median, times.values()))
+            run = functools.partial(session.run, None, feed)
+            turn = timeit.repeat(run, timer=time.process_time, repeat=RUNS_PER_TURN, number=1)
+            own.append(statistics.median(turn))
+    return [statistics.median(x) for x in (times[free], np.divide(times[free], times[fixed]))]
 
 
 def memory(name: str, opening: Callable[[Path], tle.Session], path: Path) -> list[float]:
@@ -61,11 +65,11 @@ def main() -> None:
     for name in sys.argv[1:] or NAMES:
         with tempfile.TemporaryDirectory() as folder:
             library, source = Path(folder, "free.so"), models.onnx_file(name)
-            free, fixed = isolated(1, race, name, library)
+            seconds, ratio = isolated(1, race, name, library)
             engines = (tle.Session, library), (onnxruntime.InferenceSession, source)
             peaks = (isolated(1, memory, name, *engine) for engine in engines)
             cells = [" / ".join(f"{peak:.0f}" for peak in each) for each in peaks]
-        models.print_row(name, f"{free * 1e3:.2f}", f"{free / fixed:.2f}", *cells)
+        models.print_row(name, f"{seconds * 1e3:.2f}", f"{ratio:.2f}", *cells)
 
 
 if __name__ == "__main__":

@@ -27,6 +27,7 @@ from .registers import after_tile
 from .tile import PAGE, Ahead, Place, Rows, TileProduct, prefetch_lines
 
 _FEW_STRIPS = _FEW_ROWS = 2
+_STEPS_WORTH_A_BRANCH = 64  # of a tile, whose last one may hold only a row or two
 
 
 @dataclass(frozen=True)
@@ -159,7 +160,8 @@ class ProductLoops:
         # A free batch or length is often 1, where a whole tile would be slower than the memory.
         is_batch = sum(not equals(extent, 1) for extent in self.rows.values()) == 1
         is_streamed = product.operator == "matmul" and self.blocking.streams_weights
-        self.may_be_short = (is_batch or is_streamed) and not isinstance(self.count, int)
+        is_long = estimate_elements([self.runs, self.run]) >= _STEPS_WORTH_A_BRANCH
+        self.may_be_short = (is_batch or is_streamed or is_long) and not isinstance(self.count, int)
         self.strip_size = self.runs * self.terms.run * self.tile.columns
         pieces, panel = self.blocking.pieces, self.blocking.panel
         self.piece, self.panel = self.run // pieces, panel or self.runs
