@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import onnx_models
 import pytest
-from blocks import AVX2
+from blocks import AVX2, VNNI
 from compiling import check_exactly, run_for
 from emulation import arm
 from onnx.reference import ReferenceEvaluator
@@ -402,3 +402,14 @@ def test_a_clip_up_to_the_largest_float_before_a_quantize():
 
     graph = Graph(body)
     assert_close(Runner(graph.mod, tle.compile(graph.mod))(graph.inputs), graph.run(), 1 / 128)
+
+
+@pytest.mark.parametrize("target", [VNNI, AVX2], ids=["vnni", "avx2"])
+@pytest.mark.parametrize("terms", [1, 3])
+def test_activations_with_fewer_terms_than_a_step_takes(terms, target):
+    declared = f"uint8[5,{terms}] x, int8[{terms},19] y"
+    model = onnx_models.model(declared, "int32[5,19] sums", "sums = MatMulInteger (x, y)")
+    rng = np.random.default_rng(0)
+    x, y = integers(rng, "uint8", 5, terms), integers(rng, "int8", terms, 19)
+    (got,) = run_for(tle.load(model), [x, y], target)
+    np.testing.assert_array_equal(got, x.astype("int32") @ y)

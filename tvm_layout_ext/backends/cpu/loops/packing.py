@@ -1,5 +1,6 @@
 """Loops that lay out one strip of a run-time operand as a microkernel reads it."""
 
+import functools
 from collections.abc import Callable
 
 from tvm import tirx
@@ -8,6 +9,7 @@ from tvm.ir import Expr, Var
 from ....ir.extents import Extent
 from ....kernel import emit
 from ....kernel.addresses import read, write
+from ....kernel.formulas import let
 from ..microkernels import Microkernel
 
 
@@ -28,9 +30,9 @@ def pack_strip(
         first, *rest = (element(step * depth + k, column).astype(own.dtype) for k in range(depth))
         if not rest:
             return first
-        total, *parts = (
-            tirx.reinterpret(f"uint{own.bits}", x).astype(dtype) for x in (first, *rest)
-        )
+        # Named, since a term of padding folds to 0, which TVM reinterprets only as a pointer.
+        as_bits = functools.partial(tirx.reinterpret, f"uint{own.bits}")
+        total, *parts = (let(x, as_bits).astype(dtype) for x in (first, *rest))
         for place, part in enumerate(parts, 1):
             total |= part << tirx.const(place * own.bits, dtype)
         return total
