@@ -6,13 +6,15 @@ import numpy as np
 import pytest
 import tvm
 from blocks import AVX2, AVX512, NEON, transformer
+from numpy.lib.stride_tricks import sliding_window_view
 from support import Graph, assert_close, calls, symbol
 from tvm import relax, tirx
 from tvm.relax import op
 from tvm.relax.op import nn
+from tvm.s_tir import dlight
 
 import tvm_layout_ext as tle
-from tvm_layout_ext import pipeline
+from tvm_layout_ext import cpu, pipeline
 from tvm_layout_ext.backends.cpu import microkernels
 from tvm_layout_ext.backends.cpu.descriptions import Product
 from tvm_layout_ext.backends.cpu.loops.product import ProductLoops
@@ -310,3 +312,22 @@ def test_strided_windows_keep_their_edges_at_every_free_size(taps, padding):
     for width in range(5, 140, 3):
         inputs = [np.random.default_rng(width).standard_normal((1, 3, 9, width), "float32")]
         assert_close(ours(inputs), plain(inputs), 1e-5)
+
+
+@pytest.mark.parametrize("by_rules", [False, True], ids=["compile", "rules"])
+def test_a_width_that_is_a_multiple_less_a_window_may_be_under_a_tile(by_rules):
+    def body(g):
+        x = g.given(g.random(1, 3, 6, 17), [1, 3, symbol("w"), 17])
+        return nn.max_pool2d(op.repeat(x, 2, axis=2), (1, 12), layout="NHWC")
+
+    mod = Graph(body).mod
+    if by_rules:
+        with AVX2:
+            rules = dlight.ApplyDefaultSchedule(cpu.Reduction())
+            executable = tvm.compile(rules(relax.transform.LegalizeOps()(mod)), "llvm")
+    else:
+        executable = tle.compile(mod)
+    for width in range(6, 14):
+        x = np.random.default_rng(width).standard_normal((1, 3, width, 17), "float32")
+        want = sliding_window_view(x.repeat(2, 2), 12, 2).max(-1)
+        assert_close(Runner(mod, executable)([x]), [want], 0)

@@ -12,6 +12,7 @@ from ...compat import Block, BlockRealize
 from ...ir.extents.rounding import hide_floats
 from ...kernel import emit
 from ...kernel.addresses import flatten
+from ...kernel.assumptions import with_safe_extents
 from ...kernel.nests import Nest, read_nests
 from ...kernel.stages import SLIDING, variables
 from .descriptions import BlockProduct, Product
@@ -97,7 +98,7 @@ class NestRule(dlight.ScheduleRule):
         scheduled = (
             self.schedule(func, Machine.of(target)) if self.is_target_available(target) else None
         )
-        return None if scheduled is None else s_tir.Schedule(scheduled)
+        return None if scheduled is None else s_tir.Schedule(with_safe_extents(scheduled))
 
     def schedule(self, func: tirx.PrimFunc, machine: Machine) -> tirx.PrimFunc | None:
         return self.with_loops(func := hide_floats(func), read_nests(func) or [], machine)

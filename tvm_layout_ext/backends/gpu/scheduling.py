@@ -11,6 +11,7 @@ from tvm import tirx
 from tvm.target import Target
 
 from ...errors import Decline, UserError
+from ...kernel.assumptions import make_extents_safe
 from ..record import Remark
 from .launch import TwoAxes, on_one_thread, starts_threads
 
@@ -68,7 +69,7 @@ def _scheduled(
 
 def schedule(mod: tvm.IRModule, rules: Sequence[Any], target: Target) -> tvm.IRModule:
     _speed_up_tvmscript()
-    mod = mod.clone()
+    mod = make_extents_safe(mod)
     for name, kernel in mod.functions_items():
         is_ready = any(kernel.attrs.get(f"tirx.is_{x}") for x in ("scheduled", "host_func"))
         if isinstance(kernel, tirx.PrimFunc) and not is_ready:

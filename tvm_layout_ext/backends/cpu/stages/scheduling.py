@@ -6,6 +6,7 @@ from tvm import relax, tirx
 from tvm.target import Target
 
 from ....ir.bindings import functions, updated, with_variables
+from ....kernel.assumptions import make_extents_safe
 from ..machine import Machine
 from ..schedules import NestRule
 from .calls import without_idle_kernels
@@ -32,4 +33,4 @@ def schedule(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
         is_open = isinstance(func, tirx.PrimFunc) and "tirx.is_scheduled" not in (func.attrs or {})
         if is_open and (scheduled := NestRule().schedule(func, machine)) is not None:
             mod[name] = scheduled.with_attr("tirx.is_scheduled", True)
-    return _sharing_equal_kernels(mod)
+    return make_extents_safe(_sharing_equal_kernels(mod))
