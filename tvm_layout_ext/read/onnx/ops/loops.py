@@ -93,7 +93,7 @@ def _unrolled_loop(
 
 
 class _Resized(Exception):
-    """Names a sequence of the state whose length a step changes."""
+    """Names the sequences of the state whose lengths a step changes."""
 
 
 def _loop(
@@ -113,14 +113,13 @@ def _loop(
     lists = {i: x for i, x in enumerate(state) if isinstance(x, list)}
     axes = {i: joining_axis(body.model, body.graph.inputs[2 + i]) for i in lists}
     steady = {i for i, x in lists.items() if x and is_counted(x)} - resized
-    stacks = {i for i in resized if axes[i] is None and "SequenceAt" in body.operators}
+    is_read = "SequenceAt" in body.operators
+    stacks = {i for i in resized if is_read and axes[i] is None}
     growing = lists.keys() - steady - stacks
 
     def carried(values: Sequence[Expr]) -> Iterator[Expr]:
         for i, x in enumerate(values[: len(state)]):
             if i in steady:
-                if not is_counted(x) or len(x) != len(lists[i]):
-                    raise _Resized(i)
                 yield from x
             elif i not in growing:
                 yield together(graph, x, None).tensor if i in stacks else x
@@ -140,6 +139,9 @@ def _loop(
     def step(done: Extent, tensors: list[Expr], joined: dict[int, Expr]) -> Outcome:
         counters, given = (scalar(graph, done), constant(True, "bool")), whole(tensors, joined)
         again, *results = body.read(*counters, *given, like=[None, *given])
+        kept = {i for i in steady if is_counted(results[i]) and len(results[i]) == len(lists[i])}
+        if kept != steady:
+            raise _Resized(*(steady - kept))
         pieces = {}
         for i, result in enumerate(results):
             if i in growing and (new := appended_to(given[i], result)):
@@ -151,8 +153,8 @@ def _loop(
 
     try:
         last, joined = looping.repeat(graph, count, goes_on, list(carried(state)), step)
-    except _Resized as sequence:
-        return _loop(node, count, goes_on, state, body, resized.union(sequence.args))
+    except _Resized as sequences:
+        return _loop(node, count, goes_on, state, body, resized.union(sequences.args))
     return *whole(last, joined), *map(joined.get, range(len(state), len(node.wanted)))
 
 
