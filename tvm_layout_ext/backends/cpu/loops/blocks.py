@@ -50,16 +50,14 @@ class BlockLoops:
         self.count, (self.height, self.width) = math.prod(self.rows.values()), product.tile
         self.lanes, self.vectors = self.kernel.lanes, self.width // self.kernel.lanes
 
-        # By whether they belong to the weight, and whether they hold floats.
-        term = nest.accumulation.term
-        operands = {
-            (is_weight, "float" in str(load.ty)): loaded_buffer(load)
-            for is_weight, side in ((False, term.a), (True, term.b))
-            for load in find_all(Load, side)
-        }
+        # The buffers of each factor of a term, by whether they hold floats.
+        data, weight = (
+            {"float" in str(load.ty): loaded_buffer(load) for load in find_all(Load, side)}
+            for side in (nest.accumulation.term.a, nest.accumulation.term.b)
+        )
         self.is_rounded = self.kernel.depth > 1
-        self.words, self.factors = operands[True, False], operands[True, True]
-        self.data, self.data_factors = operands[False, not self.is_rounded], operands[False, True]
+        self.words, self.factors = weight[False], weight[True]
+        self.data, self.data_factors = data[not self.is_rounded], data[True]
         self.strips, self.blocks, self.words_in_block, _ = map(fixed, shape_of(self.words))
         self.steps = product.size // self.kernel.depth
         most = max(machine.room_for_weights // (self.steps * self.width * 4), 1)
