@@ -236,7 +236,7 @@ def product_loops(rows, terms):
 def test_a_long_sum_takes_its_weights_in_panels_that_fit_the_cache():
     long, short = product_loops(48, 6144), product_loops(48, 64)
     assert short.panels == 1 < long.panels
-    assert long.panel_size * 4 <= Machine.of(AVX2).room_for_weights
+    assert long.panel_size * 4 <= Machine.of(AVX2).level2 // 4
     extents = {plain(loop.extent) for loop in find_all(tirx.For, long.statement())}
     assert long.panels in {extent for extent in extents if isinstance(extent, int)}
 
